@@ -1,0 +1,26 @@
+"""The one exception that stands for a user's mistake."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+
+class InputError(ValueError):
+    """A file, flag or argument cannot be used. The message names the cause and the mend."""
+
+
+def check_ratios(**ratios: float) -> None:
+    for name, value in ratios.items():
+        if not 0 <= value <= 1:
+            raise InputError(f"{name} is {value}, but it is a share: give a value from 0 to 1, such as 0.3 for 30%.")
+
+
+@contextlib.contextmanager
+def exit_on_input_error(*, quiet: bool = False) -> Iterator[None]:
+    """Turn an `InputError` into one line on stderr and exit status 2."""
+    try:
+        yield
+    except InputError as error:
+        if not quiet:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None

@@ -1,0 +1,133 @@
+"""Files that appear whole or not at all, and the cache of derived files."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+
+PathLike = str | os.PathLike[str]
+_held: set[Path] = set()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to make a file or a flat folder at. It becomes `path` when the block succeeds."""
+    draft = path.with_name(f".draft-{path.name}")
+    remove(draft)
+    try:
+        yield draft
+        for part in [*draft.iterdir(), draft] if draft.is_dir() else [draft]:
+            sync(part)
+        os.replace(draft, path)
+        sync(path.parent)
+    finally:
+        remove(draft)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def check_format_version(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"{path} has format version {found}, and this release of hf_pretrain reads up to version {known}. "
+            "Upgrade hf_pretrain to open it."
+        )
+
+
+@contextlib.contextmanager
+def explain_write_errors(folder: Path, kept: str) -> Iterator[None]:
+    """Name a full or read-only disk as the cause. `kept` tells the user what has survived."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(
+                f"The disk that holds {folder} is full ({error.strerror}). {kept} Free some space and run the same "
+                "command again."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise InputError(f"Cannot write to {folder}: {error}. Choose a folder that you can write to.") from error
+        raise
+
+
+@contextlib.contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold a re-entrant lock that dies with this process. Wait for it, or with `refusal` raise that instead.
+
+    `filelock` uses `flock`, which forked workers inherit: orphans of a killed run would lock out its restart.
+    """
+    path = path.resolve()
+    if path in _held:  # Closing a second descriptor would release the lock.
+        yield
+        return
+    with path.open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except (BlockingIOError, PermissionError):
+            raise InputError(refusal) from None
+        except OSError as error:
+            raise InputError(f"Cannot lock {path}: {error.strerror}. Use a file system that has locks.") from error
+        _held.add(path)
+        try:
+            yield
+        finally:
+            _held.remove(path)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("HF_PRETRAIN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    base = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return Path(base, "hf_pretrain").expanduser().absolute()
+
+
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """The cache entry `name`, made by `build(path)` if it is missing.
+
+    One process builds; the others wait on a file lock, which unlike a collective never times out.
+    """
+    path = cache_folder() / name
+    if not path.exists():
+        with explain_write_errors(path.parent, "It is the cache: HF_PRETRAIN_CACHE moves it."):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with locked(path.with_name(f".{path.name}.lock")):
+                if not path.exists():
+                    with atomic(path) as draft:
+                        build(draft)
+    return path

@@ -1,0 +1,1 @@
+"""People's files, tokenizers, and where words and sentences begin."""

@@ -1,0 +1,48 @@
+"""The kinds of character that word and sentence rules tell apart."""
+
+import functools
+import unicodedata
+
+import numpy as np
+
+EDGE, SPACE, HAN, LOWER, UPPER, DIGIT, SYMBOL, PUNCTUATION, CLOSER, STOP, WIDE_STOP = range(11)
+
+_HAN_RANGES = ((0x3007, 0x3007), (0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF))
+
+
+def is_han(character: str) -> bool:
+    return any(first <= ord(character) <= last for first, last in _HAN_RANGES)
+
+
+def is_spaced(character: str) -> bool:
+    """Whether a word that begins with `character` is usually set off by a space."""
+    return character.isalnum() and not is_han(character)
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+
+
+def text_of(points: np.ndarray) -> str:
+    return points.astype("<u4", copy=False).tobytes().decode("utf-32-le", "replace")
+
+
+@functools.cache
+def kinds() -> np.ndarray:
+    """The kind of every code point. Letters with no case count as `LOWER`; NUL marks a document's edge."""
+    by_category = {"Lu": UPPER, "Lt": UPPER, "Pe": CLOSER, "Pf": CLOSER}
+    by_class = {"L": LOWER, "M": LOWER, "N": DIGIT, "P": PUNCTUATION, "Z": SPACE}
+    table = np.full(0x110000, SYMBOL, np.uint8)
+    categories = map(unicodedata.category, map(chr, range(0x10000)))
+    table[:0x10000] = [by_category.get(name) or by_class.get(name[0], SYMBOL) for name in categories]
+    for first, last in _HAN_RANGES:
+        table[first : last + 1] = HAN
+    for characters, kind in [
+        ("\0", EDGE),
+        ("\t\n\v\f\r\x85", SPACE),
+        ("$+<=>^`|~", PUNCTUATION),
+        (".!?;", STOP),
+        ("。！？；｡", WIDE_STOP),
+    ]:
+        table[code_points(characters)] = kind
+    return table

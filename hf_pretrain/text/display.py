@@ -1,0 +1,22 @@
+"""Ids as a person wants to read them."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_WIDE = "\u2014\u2018-\u2026\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_SPACE_BY_WIDE = re.compile(f"(?<=[{_WIDE}]) | (?=[{_WIDE}])")
+
+
+def readable(tokenizer: Any, ids: Iterable[int], limit: int | None = None) -> str:
+    """One line of text, special tokens included, cut off after `limit` characters."""
+    text = tokenizer.decode([int(token) for token in ids if token >= 0], clean_up_tokenization_spaces=False)
+    if type(tokenizer.backend_tokenizer.model).__name__ == "WordPiece":  # It puts a space after every character.
+        text = _SPACE_BY_WIDE.sub("", text)
+    text = printable(text)
+    return text if limit is None or len(text) <= limit else text[:limit] + "…"
+
+
+def printable(text: str) -> str:
+    """`text` with line ends and other controls escaped, so that a terminal or a log shows and does not obey them."""
+    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found.group())[1:-1], text)
