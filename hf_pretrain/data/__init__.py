@@ -1,0 +1,1 @@
+"""Corpora on disk, windows over them, and the stream of training samples."""

@@ -1,0 +1,143 @@
+"""A corpus of tokens on disk: one that `prepare` made, or another tool's files."""
+
+import bisect
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ..errors import InputError
+from ..storage import PathLike, digest
+from ..text.files import files_in, matches
+from ..text.vocabulary import Vocabulary, edges_of
+from .foreign import SUFFIXES, open_token_file
+from .manifest import is_prepared, open_shard, read_manifests
+from .token_file import TokenFile
+
+_SAMPLED_BLOCKS, _BLOCK = 64, 1 << 16
+
+
+class TokenCorpus:
+    """Documents of token ids, memory-mapped. A file with no index of documents counts as one.
+
+        corpus = TokenCorpus("corpus/")
+        len(corpus), corpus.num_tokens, corpus[0]
+
+    `path` is a prepared corpus, a token file, a Megatron prefix, a folder, a glob, or a list of these. `dtype` is
+    needed for a bare array only. A prepared document ends with the tokenizer's end token, as Megatron's do.
+    """
+
+    def __init__(self, path: PathLike | Sequence[PathLike], dtype: Any = None) -> None:
+        names = list(path) if isinstance(path, list | tuple) else [path]
+        self.path = path
+        self.files: list[TokenFile] = []
+        self.manifests: dict[Path, dict[str, Any]] = {}
+        for found in dict.fromkeys(found for name in names for found in _locate(name)):
+            if found.is_dir():
+                for folder, manifest in read_manifests(found).items():
+                    self.manifests[folder] = manifest
+                    self.files += [open_shard(folder, shard) for shard in manifest["shards"]]
+            else:
+                self.files.append(open_token_file(found, dtype))
+        self.files = [file for file in self.files if file.tokens.length]
+        if not self.files:
+            raise InputError(f"{path} holds no tokens. Check that the job which wrote it has finished.")
+        self.token_edges = edges_of([file.tokens.length for file in self.files])
+        self.num_tokens = int(self.token_edges[-1])
+        self._document_edges = edges_of([len(_starts(file)) for file in self.files]).tolist()
+
+    def __len__(self) -> int:
+        return self._document_edges[-1]
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        document = range(len(self))[operator.index(document)]
+        number = bisect.bisect_right(self._document_edges, document) - 1
+        first, last = (self.document_start(edge) - self.token_edges[number] for edge in (document, document + 1))
+        return self.files[number].tokens.values[first:last].astype(np.int64)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"TokenCorpus({str(self.path)!r}: {len(self):,} documents, {self.num_tokens:,} tokens)"
+
+    def document_start(self, document: int) -> int:
+        """Where a document starts among all the corpus's tokens. `len(self)` gives their end."""
+        if document == len(self):
+            return self.num_tokens
+        number = bisect.bisect_right(self._document_edges, document) - 1
+        return int(self.token_edges[number]) + _starts(self.files[number])[document - self._document_edges[number]]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content, wherever it lies. Another tool's file is sampled: reading it all could take hours."""
+        shards = [shard["digest"] for manifest in self.manifests.values() for shard in manifest["shards"]]
+        foreign = [file for file in self.files if file.format != "hf_pretrain"]
+        return digest(shards, [[file.tokens.length, _hash(_sample(file, len(foreign)))] for file in foreign])
+
+    def check_tokenizer(self, vocabulary: Vocabulary) -> None:
+        """Refuse a tokenizer that did not make these ids, as far as that can be told."""
+        for folder, manifest in self.manifests.items():
+            made_by = manifest["tokenizer"]
+            if vocabulary.fingerprint(made_by["size"]) != made_by["fingerprint"]:
+                raise InputError(
+                    f"{folder} was prepared with another tokenizer ({made_by['name']}, {made_by['size']:,} tokens). "
+                    "Use that one, of which the corpus keeps a copy in tokenizer/, or prepare the text again."
+                )
+        for file in self.files:
+            if file.format != "hf_pretrain":
+                largest = max(int(block.max()) for block in _sample(file, len(self.files)))
+                if largest >= len(vocabulary):
+                    raise InputError(
+                        f"{file.tokens.path} holds the id {largest:,}, beyond the vocabulary of {len(vocabulary):,} "
+                        "tokens. Name the tokenizer that wrote it, and check --dtype."
+                    )
+
+
+def holds_tokens(name: PathLike) -> bool:
+    """Whether `name` stands for a corpus or token files, and not for text."""
+    try:
+        return all(path.is_dir() or path.suffix.lower() in SUFFIXES for path in _locate(name))
+    except InputError:
+        return False
+
+
+def _locate(name: Any) -> list[Path]:
+    """Folders of prepared corpora, and token files."""
+    found = []
+    for path in matches(f"{name}.bin" if Path(f"{name}.idx").exists() else name):
+        if not path.is_dir():
+            found.append(
+                path.with_suffix(".bin") if path.suffix == ".idx" and path.with_suffix(".bin").exists() else path
+            )
+        elif is_prepared(path):
+            found.append(path)
+        elif files := files_in(path, lambda file: file.suffix.lower() in SUFFIXES)[0]:
+            found += [file.parent if file.with_suffix(".boundaries").exists() else file for file in files]
+        else:
+            raise InputError(f"{path} holds no finished corpus and no token files. Run `hf-pretrain prepare` first.")
+    sidecars = (".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz")
+    return [path for path in found if not path.name.endswith(sidecars)] or found
+
+
+def _starts(file: TokenFile) -> Any:
+    return (0,) if file.starts is None else file.starts
+
+
+def _sample(file: TokenFile, among: int) -> list[np.ndarray]:
+    """Evenly spaced blocks, which cover a small file whole. The more files there are, the fewer blocks each gives."""
+    values, count = file.tokens.values, max(_SAMPLED_BLOCKS // among, 2)
+    if len(values) <= count * _BLOCK:
+        return [values]
+    return [values[at : at + _BLOCK] for at in ((len(values) - _BLOCK) * n // (count - 1) for n in range(count))]
+
+
+def _hash(blocks: list[np.ndarray]) -> str:
+    state = xxhash.xxh3_128()
+    for block in blocks:
+        state.update(block.astype("<i4").tobytes())
+    return state.hexdigest()
