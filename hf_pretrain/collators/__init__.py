@@ -1,0 +1,1 @@
+"""One file per objective, over one shared base."""

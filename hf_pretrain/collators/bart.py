@@ -1,0 +1,130 @@
+"""BART and mBART."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from ..data.sample import Rows
+from ..errors import InputError, check_ratios
+from ..noise.bart import BartNoise, corrupt_rows
+from ..noise.spans import ngram_law, poisson_law
+from .base import Ragged
+from .denoising import DenoisingCollator
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "fairseq": {"poisson_lambda": 3.5, "random_ratio": 0.1},
+    "mbart": {"mask_ratio": 0.35, "poisson_lambda": 3.5},
+    "fengshen": {"max_ngram": 3, "random_ratio": 0.1, "keep_ratio": 0.1},
+}
+
+
+class DataCollatorForBartDenoising(DenoisingCollator):
+    """Text infilling and sentence permutation. The labels are the text as it was.
+
+        collator = DataCollatorForBartDenoising(tokenizer, max_length=128)
+        batch = collator(["今天天气很好。我们去公园吧！"])
+
+    Args:
+        max_length: The longest row, special tokens included.
+        mask_ratio: The share of the tokens that spans hide. Spans never overlap.
+        poisson_lambda: The mean span length, in words. Each span becomes one mask; one of length 0 inserts it.
+        random_ratio: The share of masks that become a random token instead.
+        permute_sentence_ratio: The share of the sentences that are shuffled among themselves.
+        whole_word: Count and hide whole words. False uses single tokens.
+        token_mask_ratio: A further share of the tokens to hide, with one mask each.
+        token_deletion_ratio: A further share of the tokens to delete.
+        rotate_ratio: The share of rows that are rotated to start at a random word.
+        max_ngram: Fengshen's scheme in place of Poisson spans: runs of 1 to `max_ngram` words with weight 1/n, in
+            which each token on its own is masked, random or kept, and neighbouring masks merge.
+        keep_ratio: With `max_ngram`, the share of the chosen tokens that stay as they are.
+        language: The mBART language code of rows that have none of their own.
+        decoder_start_token_id: By default the target's last token, as BART and mBART have it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int = 512,
+        mask_ratio: float = 0.3,
+        poisson_lambda: float = 3.0,
+        random_ratio: float = 0.0,
+        permute_sentence_ratio: float = 1.0,
+        whole_word: bool = True,
+        *,
+        token_mask_ratio: float = 0.0,
+        token_deletion_ratio: float = 0.0,
+        rotate_ratio: float = 0.0,
+        max_ngram: int | None = None,
+        keep_ratio: float = 0.0,
+        language: str | None = None,
+        decoder_start_token_id: int | None = None,
+        text_column: str = "text",
+        pad_to_multiple_of: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            tokenizer,
+            max_length,
+            decoder_start_token_id=decoder_start_token_id,
+            text_column=text_column,
+            pad_to_multiple_of=pad_to_multiple_of,
+            seed=seed,
+        )
+        ratios = {
+            "mask_ratio": float(mask_ratio),
+            "random_ratio": float(random_ratio),
+            "keep_ratio": float(keep_ratio),
+            "permute_sentence_ratio": float(permute_sentence_ratio),
+            "rotate_ratio": float(rotate_ratio),
+            "token_mask_ratio": float(token_mask_ratio),
+            "token_deletion_ratio": float(token_deletion_ratio),
+        }
+        check_ratios(**ratios)
+        check_ratios(
+            **{
+                "mask_ratio + token_mask_ratio + token_deletion_ratio": mask_ratio
+                + token_mask_ratio
+                + token_deletion_ratio,
+                "random_ratio + keep_ratio": random_ratio + keep_ratio,
+            }
+        )
+        if not 0.01 <= poisson_lambda <= 1000:
+            raise InputError(f"poisson_lambda is {poisson_lambda}: give a mean span length from 0.01 to 1000.")
+        if keep_ratio > 0 if max_ngram is None else max_ngram < 1:
+            raise InputError("keep_ratio goes with max_ngram, which must be 1 or more.")
+        if whole_word:
+            self.require_words()
+        if language is not None:
+            self.frame.language_id(language)
+        vars(self).update(ratios)
+        self.poisson_lambda, self.whole_word, self.max_ngram, self.language = (
+            poisson_lambda,
+            whole_word,
+            max_ngram,
+            language,
+        )
+        self._law = poisson_law(poisson_lambda) if max_ngram is None else ngram_law(max_ngram)
+        self._noise = BartNoise(
+            **ratios,
+            whole_word=bool(whole_word),
+            per_token=max_ngram is not None,
+            mask=self.require_mask(),
+            capacity=self.capacity,
+        )
+
+    @classmethod
+    def from_preset(cls, tokenizer: Any, preset: str, **overrides: Any) -> Self:
+        """The settings of "paper", "fairseq", "mbart" or "fengshen" (the Chinese Randeng models)."""
+        if preset not in PRESETS:
+            raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+        return cls(tokenizer, **PRESETS[preset] | overrides)
+
+    def corrupt(self, rows: Rows) -> tuple[Ragged, Ragged]:
+        tables = self._law, self.vocabulary.special, self.vocabulary.ordinary
+        source = corrupt_rows(rows.tokens, rows.edges, rows.boundaries, rows.keys, self._noise, *tables)
+        return source, (rows.tokens, rows.edges)
+
+    def languages(self, rows: Rows) -> Sequence[str | None] | None:
+        if self.language is None:
+            return rows.languages
+        return [language or self.language for language in rows.languages or [None] * len(rows)]

@@ -1,0 +1,50 @@
+"""Noise keys for rows that bring none."""
+
+import multiprocessing.context
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..rng import make_key, subkeys
+
+
+class FreshKeys:
+    """Keys that differ for every call, row, worker, rank and epoch, and repeat in a new process with the same seed.
+
+    A loader starts each epoch's workers from the same parent, which has made no call. So the parent counts the
+    children that it has started, and a child's count tells it from all others. PyTorch's worker seed would do that
+    too, but it is not a function of our seed.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.calls = self.children = 0
+        _living.add(self)
+
+    def __call__(self, count: int) -> np.ndarray:
+        self.calls += 1
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", 0))
+        child = self.children if torch.utils.data.get_worker_info() else 0
+        return subkeys(make_key(self.seed, "fresh", rank, child, self.calls), np.arange(count))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self.children += 1
+        return vars(self).copy()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _living.add(self)
+
+
+def _count_fork() -> None:
+    for keys in _living:
+        keys.children += 1
+
+
+_living: weakref.WeakSet[FreshKeys] = weakref.WeakSet()
+os.register_at_fork(before=_count_fork)

@@ -1,0 +1,1 @@
+"""Compiled kernels: arrays and a key in, arrays out."""

@@ -1,0 +1,59 @@
+"""Whole-word masking for BERT and its kin."""
+
+import numpy as np
+
+from ..jit import kernel
+from ..rng import below, generator, uniform
+from ..text.boundaries import WORD
+from .padding import IGNORED
+from .spans import draw_lengths, place, text_end, unit_starts
+
+
+@kernel
+def mask_rows(
+    tokens: np.ndarray,
+    edges: np.ndarray,
+    levels: np.ndarray,
+    keys: np.ndarray,
+    ratio: float,
+    law: np.ndarray,
+    mask: int,
+    special: np.ndarray,
+    ordinary: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the labels, in the layout of `tokens`. Every row with any text gets a label."""
+    inputs, labels = tokens.copy(), np.full(len(tokens), IGNORED, np.int64)
+    for row in range(len(keys)):
+        state = generator(keys[row])
+        at, last = edges[row], edges[row + 1]
+        chosen = False
+        spare_first = spare_last = at
+        while at < last:
+            stop = text_end(tokens[:last], at, special)
+            starts = unit_starts(levels[at:stop], WORD) + at
+            words = len(starts) - 1
+            lengths = draw_lengths(state, words, ratio, law, 0)
+            for span, first in enumerate(place(state, words, lengths, False)):
+                _hide(state, starts[first], starts[first + lengths[span]], inputs, labels, mask, ordinary)
+                chosen = True
+            if words and not chosen:
+                word = below(state, words)
+                spare_first, spare_last = starts[word], starts[word + 1]
+            at = stop + 1
+        if not chosen:
+            _hide(state, spare_first, spare_last, inputs, labels, mask, ordinary)
+    return inputs, labels
+
+
+@kernel
+def _hide(
+    state: np.ndarray, first: int, last: int, inputs: np.ndarray, labels: np.ndarray, mask: int, ordinary: np.ndarray
+) -> None:
+    """Each token on its own is masked (80%), replaced at random (10%) or kept (10%)."""
+    for at in range(first, last):
+        labels[at] = inputs[at]
+        draw = uniform(state)
+        if draw < 0.8:
+            inputs[at] = mask
+        elif draw < 0.9:
+            inputs[at] = ordinary[below(state, len(ordinary))]
