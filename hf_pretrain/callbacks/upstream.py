@@ -1,0 +1,80 @@
+"""Every use of a private member of the Trainer or of Accelerate. `tests/callbacks/test_upstream.py` guards each."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from ..errors import InputError
+
+PICKLED_ARGUMENTS = "training_args.bin"
+
+
+def _trainer_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            yield frame
+
+
+def calling_trainer() -> Any:
+    """The Trainer whose method is running. It hands callbacks neither itself, its dataset nor its batches."""
+    for frame in _trainer_frames():
+        return frame.f_locals["self"]
+    raise InputError("This callback works only inside a transformers.Trainer: pass it as callbacks=[...].")
+
+
+def count_shifted_labels(labels: torch.Tensor, count: Any) -> None:
+    """Make the calling Trainer leave each row's first label out of `count`, now and from now on.
+
+    It does so by itself for most causal models, but not for those with no `loss_type`, such as GPT-2.
+    """
+    frames = list(_trainer_frames())
+    if frames and torch.is_tensor(count) and not (trainer := frames[0].f_locals["self"])._loss_shifts_labels:
+        trainer._loss_shifts_labels = True
+        step = next((frame.f_locals["batch_samples"] for frame in frames if "batch_samples" in frame.f_locals), None)
+        count.copy_(trainer._get_num_items_in_batch(step or [{"labels": labels}], count.device))
+
+
+def isolate_loader_seed(loader: Any) -> None:
+    """A loader draws a seed from the global generator when it starts, which after a resume would shift dropout."""
+    getattr(loader, "base_dataloader", loader).generator = torch.Generator()
+
+
+class OpenTrainer(Trainer):
+    """The stock Trainer, with its checkpoint writing opened up for a subclass and its own uploads switched off."""
+
+    _checkpoint_root: Path | None = None
+
+    def save_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def write_checkpoint_files(self, root: Path) -> None:
+        """Write the stock files into `root/checkpoint-N`."""
+        self._checkpoint_root = root
+        try:
+            super()._save_checkpoint(self.model_wrapped, self._saved_trial)
+        finally:
+            self._checkpoint_root = None
+
+    def save_without_pushing(self) -> None:
+        self.save_model(_internal_call=True)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._saved_trial = trial
+        self.save_checkpoint()
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._checkpoint_root or super()._get_output_dir(trial))
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:  # Nothing reads this pickle, and it would carry local paths to the Hub.
+            Path(output_dir or self.args.output_dir, PICKLED_ARGUMENTS).unlink(missing_ok=True)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """The stock upload races with rotation and hides its failures."""

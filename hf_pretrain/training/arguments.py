@@ -1,0 +1,76 @@
+"""`TrainingArguments` with pre-training's defaults and additions."""
+
+import dataclasses
+import os
+from typing import Any, Literal
+
+import torch
+from transformers import TrainingArguments
+
+from ..callbacks.ranks import launched_size
+from ..errors import InputError, check_ratios
+
+
+def flag(default: Any, help: str) -> Any:
+    """A dataclass field that is also a command-line flag."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclasses.dataclass
+class PretrainArguments(TrainingArguments):
+    """All of `TrainingArguments`, and the fields below.
+
+    args = PretrainArguments("out", max_tokens=10**9, learning_rate=5e-4, optimizer="muon")
+    """
+
+    learning_rate: float = flag(5e-4, "The peak learning rate.")
+    weight_decay: float = flag(0.01, "Decoupled weight decay. Biases and norms get none.")
+    adam_beta2: float = flag(0.98, "Adam's second decay rate.")
+    optimizer: Literal["adamw", "muon"] = flag("adamw", "muon uses Muon for the hidden matrices, AdamW for the rest.")
+    lr_scheduler_type: str = flag("cosine", "cosine, linear, warmup_stable_decay, or any other that transformers has.")
+    warmup_steps: float = flag(0.05, "Steps of linear warm-up, or below 1 their share of the run.")
+    warmup_start_factor: float = flag(0.01, "The first step's learning rate, as a share of the peak.")
+    min_lr_ratio: float = flag(0.1, "The floor that the learning rate decays to, as a share of the peak.")
+    decay_end_step: int | None = flag(None, "The step at which the floor is reached. By default the last.")
+    decay_steps: float = flag(0.2, "For warmup_stable_decay: steps of decay, or below 1 their share of the run.")
+
+    max_tokens: int | None = flag(None, "Train on about so many tokens, in place of max_steps or epochs.")
+    max_runtime: float | None = flag(None, "Save and stop so many seconds after the process started.")
+    skip_samples: int = flag(0, "How many samples to have skipped in the whole run, to get past a loss spike.")
+    accept_data_change: bool = flag(False, "Resume although the data, the seed or the noise has changed.")
+
+    regroup_by_length: bool = flag(True, "Put like lengths into one micro-batch. The global batch stays the same.")
+    chunked_loss: bool = flag(True, "Compute the output head and the loss in chunks, on label positions only.")
+    metrics: list[str] | None = flag(None, "Names or paths of `evaluate` modules to add to each evaluation.")
+    peak_tflops: float | None = flag(None, "One device's peak, for the mfu metric. Common GPUs are known.")
+    hub_timeout: float = flag(600.0, "Seconds that an upload may take, retries included, beyond one per megabyte.")
+    logging_nan_inf_filter: bool = flag(False, "Hide non-finite losses, which also waits for the device every step.")
+    remove_unused_columns: bool = flag(False, "Our collators need the columns that the model does not take.")
+
+    def __post_init__(self) -> None:
+        check_ratios(warmup_start_factor=self.warmup_start_factor, min_lr_ratio=self.min_lr_ratio)
+        if self.optimizer not in ("adamw", "muon"):
+            raise InputError(f"optimizer is {self.optimizer!r}: choose adamw or muon. --optim names the stock ones.")
+        if self.max_tokens is not None and self.max_steps > 0:
+            raise InputError("Both max_tokens and max_steps are given. Keep one.")
+        sizes = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs"
+        for name in [*sizes.split(), "max_tokens", "max_runtime", "decay_end_step", "decay_steps"]:
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
+                raise InputError(f"{name} is {getattr(self, name)}: give a value above 0.")
+        # With no accelerator, Accelerate joins launched processes, and allows bf16, only if told to use the CPU.
+        sharded = self.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+        if (launched_size() > 1 or self.bf16) and not torch.accelerator.is_available() and not sharded:
+            self.use_cpu = True
+        if not torch.accelerator.is_available():
+            self.dataloader_pin_memory = False
+        super().__post_init__()
+
+
+def with_defaults(args: Any) -> Any:
+    """`args`, with our fields added if it is a plain `TrainingArguments`. Its schedule stays the stock one."""
+    if not isinstance(args, PretrainArguments):
+        for field in dataclasses.fields(PretrainArguments):
+            if not hasattr(args, field.name):
+                setattr(args, field.name, field.default)
+        args.warmup_start_factor = args.min_lr_ratio = 0.0
+    return args

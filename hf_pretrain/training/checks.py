@@ -1,0 +1,85 @@
+"""What can be known to go wrong before the first step."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+
+from ..callbacks.ranks import check_one_job, rank
+from ..errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def check_launch(args: Any, accelerator: Any, model: Any) -> None:
+    """Refuse, or name, what Accelerate would do otherwise than asked without a word."""
+    check_one_job()
+    kind = accelerator.distributed_type
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        raise InputError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or DeepSpeed.")
+    if args.optimizer == "muon" and kind == "DEEPSPEED":
+        raise InputError("Muon needs whole matrices, which DeepSpeed flattens. Use FSDP2, or --optimizer adamw.")
+    if args.save_only_model or args.save_on_each_node:
+        raise InputError("save_only_model and save_on_each_node give checkpoints that cannot resume. Leave them out.")
+    fp16, environment = args.mixed_precision == "fp16", os.environ
+    warnings = {
+        "fp16 was asked for, but this device has none: training runs in fp32. On a CPU, use --bf16.": (
+            fp16 and accelerator.scaler is None and kind != "DEEPSPEED"
+        ),
+        "The launcher's config asks for fp16, but --bf16 wins.": (
+            args.bf16 and environment.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+        ),
+        "T5 models overflow in fp16, and the loss is likely to become NaN. Use --bf16 or fp32.": (
+            fp16 and "t5" in getattr(getattr(model, "config", None), "model_type", "")
+        ),
+        "FSDP was asked for, but this launch cannot shard: every process holds the whole model.": (
+            (args.fsdp or environment.get("ACCELERATE_USE_FSDP") == "true") and kind != "FSDP"
+        ),
+        "Several CPU processes seem to have been asked for, but only one was started, as happens with MULTI_CPU. "
+        "Use accelerate_configs/cpu2.yaml, torchrun or mpirun.": (
+            accelerator.num_processes == 1 and "KMP_AFFINITY" in environment and "MASTER_ADDR" in environment
+        ),
+        f"{args.n_gpu} GPUs are driven from one process, which is slow. Start with accelerate launch.": args.n_gpu > 1,
+    }
+    for message, applies in warnings.items():
+        if applies and rank() == 0:
+            logger.warning(message)
+
+
+def check_model(model: Any, collator: Any) -> None:
+    """Whether the model can take what one of our collators makes."""
+    if not hasattr(collator, "vocabulary") or not hasattr(model, "config"):
+        return
+    config = model.config.get_text_config()
+    if len(collator.vocabulary) > config.vocab_size:
+        raise InputError(
+            f"The tokenizer has ids up to {len(collator.vocabulary) - 1:,}, beyond the model's vocabulary of "
+            f"{config.vocab_size:,}. Use the model's own tokenizer, or resize its embeddings."
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and "roberta" in config.model_type:  # Its positions start after the pad id.
+        positions -= config.pad_token_id + 1
+    if positions and collator.max_length > positions:
+        raise InputError(f"max_length is {collator.max_length}, but the model has {positions} positions. Lower it.")
+    if getattr(collator, "isolate_documents", False):
+        _check_isolation(model, collator.vocabulary.ordinary)
+
+
+def _check_isolation(model: Any, ordinary: Any) -> None:
+    """Try it: after another document, a text must get the logits that it gets alone."""
+    ids = torch.as_tensor(ordinary[:: max(len(ordinary) // 8, 1)][:6], device=model.device)[None]
+    positions = torch.arange(6, device=model.device)[None] % 3
+    was_training = model.training
+    model.eval()
+    with torch.no_grad():
+        packed = model(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 3:].float()
+        alone = model(input_ids=ids[:, 3:], position_ids=positions[:, 3:], use_cache=False).logits.float()
+    model.train(was_training)
+    tolerance = 1e-3 if model.dtype == torch.float32 and model.device.type == "cpu" else 3e-2
+    if (packed - alone).abs().max() > tolerance * alone.std():
+        raise InputError(
+            f"{type(model).__name__} lets attention cross the edges of documents, whatever position_ids says. "
+            "Train it without isolate_documents."
+        )

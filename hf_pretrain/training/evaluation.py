@@ -1,0 +1,132 @@
+"""Evaluation with fixed noise, flat memory, and each row counted exactly once."""
+
+import logging
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..callbacks.ranks import gather, on_main, rank, world_size
+from ..data.stream import SampleStream
+from ..errors import InputError
+from ..noise.padding import IGNORED
+from .loss import Score
+from .scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+_SORTED_BATCHES = 32
+
+
+class Evaluator:
+    """Results do not depend on the batch size, the number of ranks or the step."""
+
+    def __init__(self, scorer: Scorer, collator: Any, accelerator: Any, args: Any) -> None:
+        self.scorer, self.collator, self.accelerator, self.rows = scorer, collator, accelerator, args.eval_batch_size
+        self._modules: list[Any] = []
+        on_main(lambda: self._modules.extend(map(_load_metric, args.metrics or [])))
+        self._has_modules = bool(args.metrics)
+
+    def __call__(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
+        model = self.scorer.model
+        was_training = model.training
+        model.eval()
+        try:
+            with torch.no_grad(), self.accelerator.autocast():
+                return self._evaluate(stream, on_batch)
+        finally:
+            model.train(was_training)
+
+    def _evaluate(self, stream: SampleStream, on_batch: Callable[[], object]) -> dict[str, float]:
+        widths = None
+        if self.scorer.causal and hasattr(self.collator, "vocabulary"):
+            widths = torch.from_numpy(np.diff(self.collator.vocabulary.spellings[1]))
+        sums = np.zeros(4)
+        for batch, score in self._scores(stream, self.collator):
+            size = 0 if widths is None else widths[score.labels.cpu()].sum()
+            sums += [float(score.loss), len(score.labels), float(score.correct), float(size)]
+            if self._has_modules:
+                self._feed_modules(batch, score)
+            on_batch()
+        loss, labels, correct, size = np.sum(gather(sums), axis=0).tolist()
+        if not labels:
+            raise InputError("The evaluation data has no token to predict. Give more of it.")
+        results = {"loss": loss / labels, "perplexity": math.exp(min(loss / labels, 700)), "accuracy": correct / labels}
+        if size:
+            results["bits_per_byte"] = loss / math.log(2) / size
+        if getattr(getattr(self.scorer.model, "config", None), "is_encoder_decoder", False) and len(stream) > 1:
+            results["loss_wrong_source"] = self._loss(stream, self.collator, wrong_source=True)
+        for name, variant in getattr(self.collator, "variants", dict)().items():
+            results[f"loss_{name}"] = self._loss(stream, variant)
+        return results | (on_main(self._module_results) if self._has_modules else {})
+
+    def _loss(self, stream: SampleStream, collator: Any, wrong_source: bool = False) -> float:
+        scores = self._scores(stream, collator, wrong_source)
+        sums = sum((np.array([float(score.loss), len(score.labels)]) for _, score in scores), np.zeros(2))
+        loss, labels = np.sum(gather(sums), axis=0).tolist()
+        return loss / labels
+
+    def _scores(self, stream: SampleStream, collator: Any, wrong_source: bool = False) -> Iterator[tuple[Any, Score]]:
+        for indices in self._batches(stream):
+            batch = dict(collator(stream.__getitems__(indices or [0])))
+            if not indices:  # A sharded model needs every rank in every forward pass.
+                batch["labels"] = torch.full_like(batch["labels"], IGNORED)
+            if wrong_source:  # From far away: the next window of the same document would be a hint.
+                other = collator(stream.__getitems__([(i + len(stream) // 2) % len(stream) for i in indices or [0]]))
+                batch |= {name: other[name] for name in ("input_ids", "attention_mask") if name in other}
+            tensors = {k: v.to(self.accelerator.device) for k, v in batch.items() if torch.is_tensor(v)}
+            yield batch, self.scorer(self.scorer.model, tensors)
+
+    def _batches(self, stream: SampleStream) -> Iterator[list[int]]:
+        """This rank's batches, of like lengths. All ranks get equally many, so the last may be empty."""
+        turn = self.rows * world_size()
+        for first in range(0, len(stream), turn * _SORTED_BATCHES):
+            indices = range(first, min(first + turn * _SORTED_BATCHES, len(stream)))
+            ordered = [index for _, index in sorted(zip(stream.lengths(indices), indices, strict=True))]
+            for at in range(rank() * self.rows, len(ordered) + rank() * self.rows, turn):
+                yield ordered[at : at + self.rows]
+
+    def _feed_modules(self, batch: dict[str, Any], score: Score) -> None:
+        """A module that takes strings gets each row decoded. Any other gets token ids."""
+        labels = batch["labels"].reshape(len(batch["labels"]), -1)[:, int(self.scorer.causal) :]
+        sizes = [size for size in (labels != IGNORED).sum(1).tolist() if size]
+        mine = [
+            [row.tolist() for row in values.split(sizes)] if sizes else []
+            for values in (score.predictions, score.labels)
+        ]
+        for sides in gather(mine):
+            for module in self._modules if sides[0] else []:
+                if "string" in str(module.features):
+                    values = [self.collator.tokenizer.batch_decode(rows, skip_special_tokens=True) for rows in sides]
+                else:
+                    values = [[token for row in rows for token in row] for rows in sides]
+                module.add_batch(predictions=values[0], references=values[1])
+
+    def _module_results(self) -> dict[str, float]:
+        results = {}
+        for module in self._modules:
+            try:
+                values = module.compute()
+            except (ValueError, TypeError) as error:
+                logger.warning("The metric %s failed and is left out: %s", module.name, error)
+                continue
+            for name, value in values.items():
+                if isinstance(value, int | float | np.number):
+                    results[name if name == module.name and name != "accuracy" else f"{module.name}_{name}"] = float(
+                        value
+                    )
+        return results
+
+
+def _load_metric(name: str) -> Any:
+    import evaluate
+
+    try:
+        return evaluate.load(name, experiment_id=uuid.uuid4().hex)
+    except (OSError, ImportError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the metric {name!r}: {error} Give --metrics a Hub name or a script's path."
+        ) from error

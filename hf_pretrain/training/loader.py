@@ -1,0 +1,74 @@
+"""Deal each global batch to ranks and micro-batches."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..callbacks.offset import global_batch
+from ..callbacks.stopping import shield_worker
+from ..callbacks.tally import count_batch
+from ..data.stream import SampleStream
+
+_MEASURED_SAMPLES = 1024
+
+
+class StepSampler:
+    """This rank's micro-batches, as indices into the stream. Step s always holds the s-th run of samples.
+
+    Regrouping sorts a step's rows by length, so that each micro-batch pads little, and deals the micro-batches back
+    and forth, so that the ranks get about equal work.
+    """
+
+    def __init__(self, stream: SampleStream, args: Any) -> None:
+        self.stream, self.size = stream, global_batch(args)
+        self.rank, self.ranks, self.rows = args.process_index, args.world_size, args.train_batch_size
+        self.regroup = args.regroup_by_length and self.size > self.rows
+
+    def __len__(self) -> int:
+        return len(self.stream) // self.size * (self.size // self.rows // self.ranks)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for first in range(0, len(self.stream) - self.size + 1, self.size):
+            indices = list(range(first, first + self.size))
+            if self.regroup:
+                lengths = self.stream.lengths(indices)
+                indices.sort(key=lambda index: -lengths[index - first])
+            for turn in range(self.size // self.rows // self.ranks):
+                place = self.ranks - 1 - self.rank if self.regroup and turn % 2 else self.rank
+                at = (turn * self.ranks + place) * self.rows
+                yield indices[at : at + self.rows]
+
+
+def train_loader(stream: SampleStream, collator: Any, args: Any) -> torch.utils.data.DataLoader[Any]:
+    """It is already sharded: do not pass it to `accelerator.prepare`."""
+    return torch.utils.data.DataLoader(
+        stream,
+        batch_sampler=StepSampler(stream, args),
+        collate_fn=collator,
+        num_workers=args.dataloader_num_workers,
+        pin_memory=args.dataloader_pin_memory,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        multiprocessing_context=args.dataloader_multiprocessing_context,
+        worker_init_fn=shield_worker,
+        generator=torch.Generator(),  # Its seed must not come from the generator that dropout uses.
+    )
+
+
+def collate_columns(collator: Any, columns: Collection[str], rows: list[Any]) -> Any:
+    return collator(
+        [{k: v for k, v in row.items() if k in columns} if isinstance(row, Mapping) else row for row in rows]
+    )
+
+
+def planned_steps(stream: SampleStream, collator: Any, args: Any) -> int:
+    """The run's length, from `max_steps`, `max_tokens` or the epochs."""
+    if args.max_steps > 0 and args.max_tokens is None:
+        return args.max_steps
+    samples = args.num_train_epochs * stream.epoch_length
+    if args.max_tokens is not None:
+        count = min(_MEASURED_SAMPLES, stream.epoch_length)
+        batches = (stream.__getitems__(range(at, min(at + 64, count))) for at in range(0, count, 64))
+        samples = args.max_tokens * count / sum(int(count_batch(collator(rows), False)[0]) for rows in batches)
+    return math.ceil(samples / global_batch(args))

@@ -1,0 +1,204 @@
+"""The guarantees of `PretrainTrainer`, for a plain Accelerate loop."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from accelerate.utils import send_to_device
+
+from ..callbacks.divergence import DivergenceGuard
+from ..callbacks.offset import global_batch
+from ..callbacks.position import Position
+from ..callbacks.ranks import rank, world_size
+from ..callbacks.stopping import StopRequests
+from ..callbacks.tally import Step, Tally, count_labels
+from ..callbacks.trackers import start_trackers
+from ..data.stream import SampleStream
+from ..errors import InputError
+from ..storage import read_json, write_json
+from .arguments import PretrainArguments
+from .checks import check_launch, check_model
+from .evaluation import Evaluator
+from .keeper import Keeper
+from .loader import planned_steps, train_loader
+from .optimizers import make_optimizer
+from .schedule import Schedule
+from .scorer import Scorer
+
+_STATE = "trainer_state.json"
+
+
+class ResumableLoop:
+    """Feeds a plain loop its steps. Between them it sets the learning rate, saves, and stops when asked to.
+
+        with ResumableLoop(accelerator, args, model, collator, stream) as loop:
+            for micro_batches in loop:
+                for batch in micro_batches:
+                    accelerator.backward(loop.loss(batch))
+                loop.optimizer.step()
+                loop.optimizer.zero_grad()
+
+    It prepares the model and an optimizer (`args` chooses one unless given) as `model` and `optimizer`, and goes on
+    from the newest sound checkpoint. Leave Accelerate's own accumulation at 1: the loss is already scaled.
+    """
+
+    def __init__(
+        self,
+        accelerator: Any,
+        args: PretrainArguments,
+        model: Any,
+        collator: Any,
+        stream: SampleStream,
+        optimizer: Any = None,
+    ) -> None:
+        self.accelerator, self.args, self.collator, self.stream = accelerator, args, collator, stream
+        self.keeper = Keeper(args, "ResumableLoop")
+        check_launch(args, accelerator, model)
+        check_model(model, collator)
+        self.step, self.max_steps = 0, planned_steps(stream, collator, args)
+        schedule = Schedule.of(args, self.max_steps)
+        if schedule is None or accelerator.gradient_accumulation_steps != 1:
+            raise InputError(
+                "A plain loop needs lr_scheduler_type cosine, linear or warmup_stable_decay, and "
+                "Accelerator(gradient_accumulation_steps=1): give the accumulation in the arguments."
+            )
+        self._schedule, self.keeper.milestone = schedule, schedule.plateau_end
+        if accelerator.distributed_type == "DEEPSPEED":
+            raise InputError("DeepSpeed takes over a loop's accumulation and steps. Use it through PretrainTrainer.")
+        if args.push_to_hub:
+            self.keeper.open_repo()
+        self._scorer = Scorer(model, args.chunked_loss)
+        self._evaluator = Evaluator(self._scorer, collator, accelerator, args)
+        optimizer = optimizer or make_optimizer(model, args)
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self.model, self.optimizer = accelerator.prepare(model, optimizer)
+        self.log_history: list[dict[str, float]] = []
+        self._runs: dict[str, str] = {}
+        self._seconds = 0.0
+        self._position = Position(stream, collator, global_batch(args))
+        self._tally = Tally(accelerator.device, self._scorer.causal)
+        self._stop_requests, self._guard = StopRequests(args.max_runtime), DivergenceGuard()
+
+    def __enter__(self) -> Self:
+        args = self.args
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._stop_requests)
+            checkpoint = stack.enter_context(
+                self.keeper.running(self._scorer.model, args.resume_from_checkpoint or True)
+            )
+            stack.enter_context(self._scorer.attached())
+            if checkpoint is not None:
+                state = read_json(checkpoint / _STATE)
+                self.step, self.log_history = state["global_step"], state["log_history"]
+                self._position.restore(state["position"], self.step, self.max_steps, args.accept_data_change)
+                self._runs, self._seconds = state["tracker_runs"], state["seconds_trained"]
+                self.accelerator.load_state(str(checkpoint), load_kwargs={"weights_only": True})
+            self._position.skip_to_total(args.skip_samples)
+            self._counted = self.step  # The last step that the position includes.
+            self._runs = start_trackers(self.accelerator, args, self._runs)
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._exit.__exit__(*exception)
+
+    def __len__(self) -> int:
+        return max(self.max_steps - self.step, 0)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        """Each step's micro-batches, on the device."""
+        args, position = self.args, self._position
+        self.stream.seek(position.samples)
+        self.stream.num_samples = len(self) * position.global_batch
+        loader = iter(train_loader(self.stream, self.collator, args))
+        self.model.train()
+        while len(self):
+            self._started = time.perf_counter()
+            batches = send_to_device(
+                list(itertools.islice(loader, args.gradient_accumulation_steps)), self.accelerator.device
+            )
+            labels = sum(count_labels(batch, self._scorer.causal) for batch in batches)
+            self._labels = self.accelerator.reduce(labels, "sum").clamp(min=1)
+            for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+                group["lr"] = peak * self._schedule(self.step)
+            self.step += 1
+            yield batches
+            if self._end_step():
+                return
+
+    @property
+    def stopped_by(self) -> str | None:
+        """Why the loop ended early: "SIGTERM", "SIGUSR1" or "--max_runtime". None if it did not."""
+        return self._stop_requests.reason
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        """A micro-batch's part of the mean over all label tokens of the global batch."""
+        score = self._scorer(self.model, batch)
+        loss = score.loss * world_size() / self._labels  # Ranks are averaged.
+        self._tally.correct = score.correct
+        self._tally.add(batch, loss)
+        return loss
+
+    def totals(self) -> dict[str, torch.Tensor]:
+        """The step's `loss`, `accuracy`, `labels` and `tokens` over all ranks, after its last micro-batch."""
+        sums = dict(zip(Step._fields, self._tally.close(self.step), strict=True))
+        return {name: sums[name] for name in ("loss", "labels", "tokens")} | {
+            "accuracy": sums["correct"] / self._labels
+        }
+
+    def every(self, steps: float | None) -> bool:
+        """Whether this step is a multiple of `steps`, or the last. Below 1, `steps` is a share of the run."""
+        interval = math.ceil(steps * self.max_steps if steps < 1 else steps) if steps else 0
+        return self.step == self.max_steps or (interval > 0 and self.step % interval == 0)
+
+    def evaluate(self, dataset: Any) -> dict[str, float]:
+        self._count_step()
+        stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
+        return {f"eval_{name}": value for name, value in self._evaluator(stream).items()}
+
+    def log(self, values: dict[str, float]) -> dict[str, float]:
+        """Keep `values` in `log_history`, which checkpoints store, and send them to the accelerator's trackers."""
+        self._count_step()
+        progress = {"step": self.step, "tokens_seen": int(self._position.tokens), "seconds_trained": self._seconds}
+        self.log_history.append(values | progress)
+        self.accelerator.log(values, step=self.step)
+        return self.log_history[-1]
+
+    def state(self) -> dict[str, Any]:
+        steps = {"global_step": self.step, "max_steps": self.max_steps, "seconds_trained": self._seconds}
+        return steps | {"tracker_runs": self._runs, "log_history": self.log_history, "position": self._position.state()}
+
+    def _count_step(self) -> None:
+        """Add the running step to the totals, once."""
+        if self._counted == self.step:
+            return
+        position, totals = self._position, self._tally.close(self.step)
+        self._guard.record(self.step, range(position.samples, position.samples + position.global_batch), totals)
+        position.samples += position.global_batch
+        position.tokens, self._counted = position.tokens + totals[0].long(), self.step
+        self._seconds += time.perf_counter() - self._started
+
+    def _end_step(self) -> bool:
+        self._count_step()
+        stop = len(self) > 0 and self._stop_requests.agree(self.step)
+        due = self.args.save_strategy != "no" and (
+            self.every(self.args.save_steps) or self.step == self.keeper.milestone
+        )
+        if stop or due or not len(self):
+            self._guard.check(self.model, self.accelerator.scaler is not None)
+        if stop or due:
+            self.keeper.save(self.step, self._write)
+        return stop
+
+    def _write(self, folder: Path) -> None:
+        self.accelerator.save_state(str(folder))
+        if rank() == 0:
+            write_json(folder / _STATE, self.state())
+            for part in (getattr(self._scorer.model, "config", None), getattr(self.collator, "tokenizer", None)):
+                if part is not None:
+                    part.save_pretrained(folder)

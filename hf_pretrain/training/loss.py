@@ -1,0 +1,132 @@
+"""Cross-entropy, summed over label tokens: from logits, or in chunks from hidden states."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..callbacks.upstream import count_shifted_labels
+from ..noise.padding import IGNORED
+
+# Logits held at once. A CPU wants them near its cache; a GPU wants few, large launches.
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 27}
+
+
+class Score(NamedTuple):
+    """`labels` and `predictions` hold the label positions only, row after row."""
+
+    loss: torch.Tensor
+    labels: torch.Tensor
+    predictions: torch.Tensor
+
+    @property
+    def correct(self) -> torch.Tensor:
+        return (self.predictions == self.labels).sum()
+
+
+def shifted(labels: torch.Tensor) -> torch.Tensor:
+    """What each position of a causal model must predict."""
+    return F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+
+
+def token_mean_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any = None) -> torch.Tensor:
+    """The mean loss over the label tokens of the whole global batch, for the stock Trainer.
+
+        trainer = Trainer(..., compute_loss_func=token_mean_loss)
+
+    Without it, the loss and gradients of BART, T5 and BERT are multiplied by accumulation steps times ranks. It shifts
+    the labels for a causal model. An encoder-decoder batch must have `decoder_input_ids`, as our collators' do.
+    """
+    if "CausalLM" in type(outputs).__name__:
+        count_shifted_labels(labels, num_items_in_batch)
+        labels = shifted(labels)
+    logits = outputs["logits"]
+    total = F.cross_entropy(logits.flatten(0, -2).float(), labels.to(logits.device).flatten(), reduction="sum")
+    count = (labels != IGNORED).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
+    return total / count.to(total.device).flatten()[0].clamp(min=1)
+
+
+def score_logits(logits: torch.Tensor, labels: torch.Tensor) -> Score:
+    wanted = labels != IGNORED
+    logits, labels = logits[wanted].float(), labels[wanted]
+    return Score(F.cross_entropy(logits, labels, reduction="sum"), labels, logits.argmax(-1))
+
+
+def score_hidden(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None, labels: torch.Tensor
+) -> Score:
+    """The same as `score_logits` on `cap * tanh((hidden @ weight.T + bias) / cap)`, which it never builds."""
+    wanted = labels != IGNORED
+    labels = labels[wanted]
+    loss, predictions = _ChunkedLoss.apply(hidden[wanted], weight, bias, labels, cap, torch.is_grad_enabled())
+    return Score(loss, labels, predictions)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Works out each chunk's gradients while its logits are at hand, so nothing is kept or computed twice.
+
+    `F.linear_cross_entropy` gives no predictions and no cap, and is slower on a CPU. The gradients here are those of
+    the summed loss, of order 1, so they need no loss scale in fp16; `backward` applies it in fp32.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, cap: float | None, training: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        exact = torch.promote_types(dtype, torch.float32)
+        needed = [training and flag for flag in ctx.needs_input_grad[:3]]
+        grads = [
+            torch.zeros_like(x, dtype=exact) if flag else None
+            for x, flag in zip((hidden, weight, bias), needed, strict=True)
+        ]
+        loss, predictions = hidden.new_zeros((), dtype=exact), torch.empty_like(labels)
+        rows = max(_CHUNK_ELEMENTS["cpu" if device == "cpu" else "other"] // len(weight), 128)
+        with torch.autocast(device, enabled=False):
+            inputs, matrix = hidden.to(dtype), weight.to(dtype)
+            buffer = inputs.new_empty(min(rows, len(labels)), len(weight))
+            for chunk in (slice(at, at + rows) for at in range(0, len(labels), rows)):
+                x, targets = inputs[chunk], labels[chunk, None]
+                logits = torch.mm(x, matrix.T, out=buffer[: len(x)]).to(exact)
+                if bias is not None:
+                    logits += bias
+                if cap is not None:
+                    slope = 1 - logits.div_(cap).tanh_().square()
+                    logits *= cap
+                largest, predictions[chunk] = _max(logits)
+                wanted = logits.sub_(largest).gather(1, targets)
+                total = logits.exp_().sum(1, keepdim=True)
+                loss += (total.log() - wanted).sum()
+                if not any(needed):
+                    continue
+                error = logits.div_(total).scatter_add_(1, targets, torch.full_like(total, -1))
+                if cap is not None:
+                    error *= slope
+                _accumulate(grads, chunk, error, x, matrix)
+        ctx.save_for_backward(*grads)
+        ctx.mark_non_differentiable(predictions)
+        return loss, predictions
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+
+
+def _max(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's largest value, as a column, and its index. NumPy's argmax is vectorised where PyTorch's is not."""
+    indices = torch.from_numpy(logits.numpy().argmax(1)) if logits.device.type == "cpu" else logits.argmax(1)
+    return logits.gather(1, indices[:, None]), indices
+
+
+def _accumulate(grads: list[Any], chunk: slice, error: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor) -> None:
+    of_hidden, of_weight, of_bias = grads
+    if of_bias is not None:
+        of_bias += error.sum(0)
+    error = error.to(x.dtype)
+    if of_hidden is not None:
+        of_hidden[chunk] = error @ matrix
+    if of_weight is not None and of_weight.dtype == x.dtype:
+        of_weight.addmm_(error.T, x)
+    elif of_weight is not None:
+        of_weight += error.T @ x

@@ -1,0 +1,60 @@
+"""The learning rate as a function of the step."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Linear warm-up, a plateau (which may be empty), then decay to a floor. A call gives the share of the peak."""
+
+    start_factor: float
+    warmup_end: int
+    decay_start: int
+    decay_end: int
+    floor: float
+    cosine: bool
+
+    @classmethod
+    def of(cls, args: Any, max_steps: int) -> "Schedule | None":
+        """None for the kinds that only `transformers` has."""
+        kind = args.lr_scheduler_type
+        if kind not in ("cosine", "linear", "warmup_stable_decay") or args.lr_scheduler_kwargs:
+            return None
+        warmup, end = args.get_warmup_steps(max_steps), args.decay_end_step or max_steps
+        if args.decay_end_step is not None and end <= warmup:
+            raise InputError(f"decay_end_step {end} lies within the warm-up of {warmup} steps. Give a later one.")
+        start = warmup
+        if kind == "warmup_stable_decay":
+            start = max(end - math.ceil(args.decay_steps * (end if args.decay_steps < 1 else 1)), warmup)
+        return cls(args.warmup_start_factor, warmup, start, end, args.min_lr_ratio, kind == "cosine")
+
+    @property
+    def plateau_end(self) -> int | None:
+        """The last step that a longer run would share with this one, if there is a plateau."""
+        return self.decay_start if self.decay_start > self.warmup_end else None
+
+    def __call__(self, step: int) -> float:
+        if step < self.warmup_end:
+            return self.start_factor + (1 - self.start_factor) * step / self.warmup_end
+        done = min(max(step - self.decay_start, 0) / max(self.decay_end - self.decay_start, 1), 1)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.cosine else 1 - done
+        return self.floor + (1 - self.floor) * left
+
+
+class Scheduler(torch.optim.lr_scheduler.LambdaLR):
+    """Takes only the step from a checkpoint, so that a new peak rate or run length holds from the first step on."""
+
+    def __init__(self, optimizer: Any, schedule: Schedule) -> None:
+        super().__init__(optimizer, lambda step: schedule(step))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"] - 1
+        with warnings.catch_warnings(action="ignore"):  # About stepping before the optimizer has.
+            self.step()

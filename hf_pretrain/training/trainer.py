@@ -1,0 +1,246 @@
+"""The Trainer for pre-training."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput
+
+from ..callbacks.divergence import DivergenceGuard
+from ..callbacks.metrics import SmoothedMetricsCallback
+from ..callbacks.offset import CheckpointOffsetCallback
+from ..callbacks.ranks import on_main, world_size
+from ..callbacks.stopping import StopCallback, StopRequests
+from ..callbacks.tally import Tally, count_labels
+from ..callbacks.trackers import TrackerRunsCallback
+from ..callbacks.upstream import OpenTrainer
+from ..data.stream import SampleStream
+from ..publish.card import write_card
+from .arguments import PretrainArguments, with_defaults
+from .checks import check_launch, check_model
+from .evaluation import Evaluator
+from .keeper import Keeper
+from .loader import collate_columns, planned_steps, train_loader
+from .optimizers import make_optimizer
+from .schedule import Schedule, Scheduler
+from .scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+class PretrainTrainer(OpenTrainer):
+    """A `Trainer` whose loss is the mean over the global batch's label tokens, and whose runs resume exactly.
+
+        trainer = PretrainTrainer(model, PretrainArguments("out"), collator, train_dataset, eval_dataset)
+        trainer.train(resume_from_checkpoint=True)   # The newest sound checkpoint, or a fresh start.
+
+    It takes the Trainer's arguments, and wraps a map-style dataset in a `SampleStream`. SIGTERM, SIGUSR1 and
+    `max_runtime` make it save and return early, with the reason in `stopped_by`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *others: Any,
+        **named: Any,
+    ) -> None:
+        args = with_defaults(args or PretrainArguments())
+        self.keeper = Keeper(args, "PretrainTrainer")
+        if _is_map_style(train_dataset):
+            if not isinstance(train_dataset, SampleStream):
+                train_dataset = SampleStream(
+                    train_dataset, seed=args.seed if args.data_seed is None else args.data_seed
+                )
+        elif train_dataset is not None:
+            logger.warning("An iterable dataset cannot resume exactly: it is read again from its start.")
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **named)
+        check_launch(args, self.accelerator, self.model)
+        check_model(self.model, self.data_collator)
+        self._stop_requests, self._guard = StopRequests(args.max_runtime), DivergenceGuard()
+        self._add_callbacks()
+        self._set_scorer()
+
+    @property
+    def stopped_by(self) -> str | None:
+        """Why the last `train()` ended early: "SIGTERM", "SIGUSR1" or "--max_runtime". None if it did not."""
+        return self._stop_requests.reason
+
+    def train(self, resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+        wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        self._guard = DivergenceGuard()
+        with self._stop_requests, self.keeper.running(self.model, wanted) as checkpoint, self._scorer.attached():
+            result = super().train(checkpoint and str(checkpoint), *others, **named)
+            self._guard.check(self.model, self._is_scaled())
+        return result
+
+    def get_train_dataloader(self) -> Any:
+        if isinstance(self.train_dataset, SampleStream):
+            return train_loader(self.train_dataset, self._collate, self.args)
+        return super().get_train_dataloader()
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+        if not self._has_own_loss():
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+        count = torch.as_tensor(sum(count_labels(batch, self._scorer.causal) for batch in batches))
+        return batches, self.accelerator.reduce(count.to(device, non_blocking=True), "sum")
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if return_outputs or not self._has_own_loss():
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        score = self._scorer(model, inputs)
+        Tally.of(self).correct = score.correct
+        if num_items_in_batch is None:
+            return score.loss / max(len(score.labels), 1)
+        return score.loss * world_size() / torch.as_tensor(num_items_in_batch).clamp(min=1)  # Ranks are averaged.
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None and self.args.optimizer == "muon":
+            self.optimizer = make_optimizer(self.model if model is None else model, self.args)
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None or isinstance(self.lr_scheduler, Scheduler):
+            schedule = Schedule.of(self.args, num_training_steps)
+            self.lr_scheduler = schedule and Scheduler(optimizer or self.optimizer, schedule)
+            self.keeper.milestone = schedule and schedule.plateau_end
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if not _is_map_style(dataset):
+            return super().get_eval_dataloader(dataset)
+        stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
+        return torch.utils.data.DataLoader(stream, self.args.eval_batch_size, collate_fn=self._collate)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The stock loop runs only for what needs all the logits: `predict`, `compute_metrics` and iterables."""
+        stream = dataloader.dataset
+        if description != "Evaluation" or not isinstance(stream, SampleStream):
+            return super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        metrics = {}
+        if self.compute_metrics is not None:
+            prepared = self.accelerator.prepare(dataloader)
+            metrics = super().evaluation_loop(prepared, description, None, ignore_keys, metric_key_prefix).metrics
+        if not self.is_in_train and self.optimizer is None:
+            self.model.to(self.args.device)
+        self.callback_handler.eval_dataloader = dataloader
+        results = self._evaluator(
+            stream, lambda: self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        )
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in results.items()} | {
+            name: value for name, value in metrics.items() if name != f"{metric_key_prefix}_loss"
+        }
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(stream))
+
+    def save_checkpoint(self) -> None:
+        self._guard.check(self.model, self._is_scaled())
+
+        def write(draft: Path) -> None:
+            self.write_checkpoint_files(draft.parent)
+            best = Path(self.args.output_dir, f"checkpoint-{self.state.best_global_step}")
+            if self.state.best_global_step and (best.name == draft.name or best.exists()):
+                self.state.best_model_checkpoint = str(best)  # The stock code has looked for it among the drafts.
+                if self.args.should_save:
+                    self.state.save_to_json(str(draft / "trainer_state.json"))
+
+        self.keeper.save(self.state.global_step, write, best_step=self.state.best_global_step)
+
+    def init_hf_repo(self, token: str | None = None) -> None:
+        self.hub_model_id = self.keeper.open_repo(token)
+
+    def push_to_hub(
+        self, commit_message: str | None = "End of training", *others: Any, token: Any = None, **named: Any
+    ) -> Any:
+        """Save the model and publish it with a card. Returns its address, or None after a failure that is logged."""
+        if self.hub_model_id is None:
+            self.init_hf_repo(token)
+        self.save_without_pushing()
+        self.save_state()
+        if not Path(self.args.output_dir, "README.md").exists():
+            on_main(lambda: write_card(Path(self.args.output_dir), self.args, self.data_collator))
+        return self.keeper.publish(commit_message)
+
+    def _has_own_loss(self) -> bool:
+        """A `compute_loss_func` or label smoothing gets the stock path, with whole logits."""
+        return self.compute_loss_func is None and self.label_smoother is None
+
+    def _is_scaled(self) -> bool:
+        return self.accelerator.scaler is not None or (
+            self.is_deepspeed_enabled and self.args.mixed_precision == "fp16"
+        )
+
+    @property
+    def _collate(self) -> Any:
+        """Another's collator gets the columns that the stock Trainer would give it."""
+        if hasattr(self.data_collator, "settings") or not self.args.remove_unused_columns:
+            return self.data_collator
+        columns = {*inspect.signature(self.model.forward).parameters, "label", "label_ids", *self.label_names}
+        return functools.partial(collate_columns, self.data_collator, columns)
+
+    def _set_scorer(self) -> None:
+        self._scorer = Scorer(self.model, self.args.chunked_loss and self.args.n_gpu <= 1)
+        self._evaluator = Evaluator(self._scorer, self._collate, self.accelerator, self.args)
+        if self._has_own_loss():
+            self.loss_is_scaled_for_ga = True
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        if hasattr(self, "_scorer"):  # train() makes the model anew.
+            self.model = model
+            self._set_scorer()
+        return model
+
+    def _add_callbacks(self) -> None:
+        args, callbacks = self.args, self.callback_handler.callbacks
+        callbacks.insert(1, TrackerRunsCallback())
+        self._offset = next((one for one in callbacks if isinstance(one, CheckpointOffsetCallback)), None)
+        if isinstance(self.train_dataset, SampleStream):
+            args.max_steps = planned_steps(self.train_dataset, self._collate, args)
+            if self._offset is None:
+                self._offset = CheckpointOffsetCallback(args.skip_samples, args.accept_data_change)
+                callbacks.insert(1, self._offset)
+            self._offset.on_init_end(args, self.state, self.control)
+        if not any(isinstance(one, SmoothedMetricsCallback) for one in callbacks):
+            callbacks.append(SmoothedMetricsCallback(peak_tflops=args.peak_tflops))
+        callbacks += [_StepEndCallback(self._after_step), StopCallback(self._stop_requests)]
+
+    def _after_step(self) -> None:
+        step, position = self.state.global_step, self._offset and self._offset.position
+        samples = range(position.samples - position.global_batch, position.samples) if position else None
+        self._guard.record(step, samples, Tally.of(self).close(step))
+        self.control.should_save |= step == self.keeper.milestone and self.args.save_strategy != "no"
+
+
+class _StepEndCallback(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.action()
+
+
+def _is_map_style(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and not isinstance(dataset, torch.utils.data.IterableDataset)
