@@ -1,0 +1,1 @@
+"""Configs for `accelerate launch --config_file`, and a SLURM script."""

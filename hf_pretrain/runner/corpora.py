@@ -1,0 +1,78 @@
+"""From the data flags to corpora: prepared on first use, and found in the cache after that."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..data.corpus import TokenCorpus, holds_tokens
+from ..data.prepare import Preparation
+from ..errors import InputError
+from ..storage import cache_folder, cached
+from ..text.documents import Documents, HubDataset
+from .arguments import RecipeArguments
+
+logger = logging.getLogger(__name__)
+
+Source = Documents | TokenCorpus
+
+
+def python_documentation() -> Iterable[str]:
+    """Paragraphs of prose from the help texts that come with Python."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (block for _, text in sorted(topics.items()) for block in text.split("\n\n"))
+    prose = (" ".join(block.split()) for block in paragraphs if re.match(r"\s*[A-Z]", block) and "***" not in block)
+    return dict.fromkeys(paragraph for paragraph in prose if len(paragraph) > 40)
+
+
+def training_sources(args: RecipeArguments, built_in: Callable[[], Iterable[str]], apart: bool) -> list[Source]:
+    """One source for each name if they are to be mixed `apart`; else all the text as one, and all the tokens as one."""
+    names: list[Any] = list(args.train_file or [])
+    if args.dataset_name:
+        names.append(HubDataset(args.dataset_name, args.dataset_config, args.dataset_split))
+    if not names:
+        logger.info("No --train_file or --dataset_name was given: training on built-in text.")
+        names = [_write_built_in(built_in)]
+    return [source for name in names for source in open_sources([name], args)] if apart else open_sources(names, args)
+
+
+def open_sources(names: Sequence[Any], args: RecipeArguments) -> list[Source]:
+    tokens = [name for name in names if not isinstance(name, HubDataset) and holds_tokens(name)]
+    text = [name for name in names if name not in tokens]
+    sources: list[Source] = [Documents(text, args.read_options)] if text else []
+    return sources + ([TokenCorpus(tokens, args.dtype)] if tokens else [])
+
+
+def as_corpus(source: Source, tokenizer: Any) -> TokenCorpus:
+    if isinstance(source, TokenCorpus):
+        return source
+    preparation = Preparation(source, tokenizer)
+    folder = cache_folder() / "corpora" / preparation.signature
+    preparation.write(folder)
+    corpus = TokenCorpus(folder)
+    corpus.path = str(source)  # What messages should call it.
+    return corpus
+
+
+def source_names(source: Source) -> list[str]:
+    if isinstance(source, Documents):
+        return source.names
+    prepared = [name for manifest in source.manifests.values() for name in manifest["sources"]]
+    return prepared + [Path(file.tokens.path).name for file in source.files if file.format != "hf_pretrain"]
+
+
+def require_text(sources: Sequence[Source], purpose: str) -> list[Documents]:
+    texts = [source for source in sources if isinstance(source, Documents)]
+    if len(texts) < len(sources):
+        raise InputError(f"Token files have no text to {purpose}. Name their tokenizer with --tokenizer_name.")
+    return texts
+
+
+def _write_built_in(texts: Callable[[], Iterable[str]]) -> Path:
+    content = "".join(json.dumps(text, ensure_ascii=False) + "\n" for text in texts()).encode()
+    name = f"built-in/{hashlib.sha256(content).hexdigest()[:16]}/{texts.__name__}.jsonl"
+    return cached(name, lambda path: path.write_bytes(content))

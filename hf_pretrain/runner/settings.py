@@ -1,0 +1,123 @@
+"""From a command line and a config file to one arguments object."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import sys
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from transformers import HfArgumentParser
+
+from ..errors import InputError
+from ..text.encodings import open_text
+from .arguments import RecipeArguments
+from .hardware import hardware_defaults
+
+Arguments = TypeVar("Arguments", bound=RecipeArguments)
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. --help lists the flags.")
+
+
+def parse_settings(kind: type[Arguments], argv: Sequence[str] | None = None) -> tuple[Arguments, dict[str, Any]]:
+    """The arguments, and the values that made them. Flags win over the config file, and that over the defaults."""
+    parser = _Parser(kind, allow_abbrev=False, usage="%(prog)s [flags]")
+    names = [field.name for field in dataclasses.fields(kind) if field.init]
+    given = _parse(parser, names, sys.argv[1:] if argv is None else argv)
+    if "config" in given:
+        given = _from_file(Path(given.pop("config")), parser, names) | given
+    if token := given.get("hub_token"):  # wandb records the command line.
+        sys.argv[:] = [word.replace(token, "***") for word in sys.argv]
+    values = kind.defaults(given) | hardware_defaults(given) | given
+    try:
+        args = kind(**values)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    own = {field.name: field.default for field in dataclasses.fields(kind) if field.name in names}
+    resolved = {name: value for name, value in (own | values).items() if value is not dataclasses.MISSING}
+    return args, {name: value for name, value in resolved.items() if name not in ("hub_token", "config")}
+
+
+def _parse(parser: Any, names: list[str], words: Sequence[str]) -> dict[str, Any]:
+    """Only the settings that `words` give."""
+    absent = object()
+    found, rest = parser.parse_known_args(words, argparse.Namespace(**dict.fromkeys(names, absent)))
+    if rest:
+        word = next((word for word in rest if word.startswith("-")), rest[0]).partition("=")[0]
+        raise InputError(f"There is no flag {word}.{_nearest(word, [f'--{name}' for name in names])}")
+    return {name: value for name, value in vars(found).items() if value is not absent}
+
+
+def _nearest(word: str, names: Iterable[str]) -> str:
+    return "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(word, list(names), 1, 0.4))
+
+
+def _from_file(path: Path, parser: Any, names: list[str]) -> dict[str, Any]:
+    """Each value goes through the flag's own parser, so `1e-4` is a number in YAML too, and a wrong type is caught."""
+    values: dict[str, Any] = {}
+    for key, value in _load(path).items():
+        name = str(key).strip().replace("-", "_")
+        if name not in names or name == "config":
+            raise InputError(f"{path} has the unknown key {key!r}.{_nearest(name.lower(), names)}")
+        if name in values:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        if value is None or value in ([], {}):
+            continue
+        items = value if isinstance(value, list) else [value]
+        if name == "report_to":
+            values[name] = items
+            continue
+        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        words = [
+            word.removesuffix(".0") if isinstance(item, float) else word
+            for item, word in zip(items, words, strict=True)
+        ]
+        if name.endswith("_strategy") and value is False:  # YAML reads a bare `no` as false.
+            words = ["no"]
+        try:
+            values |= _parse(parser, names, [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words])
+        except InputError as error:
+            raise InputError(f"{path} has a wrong value for {key}: {error}") from None
+    return values
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    readers: dict[str, Any] = {".toml": tomllib.loads, ".json": _load_json, ".yaml": _load_yaml, ".yml": _load_yaml}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"--config {path} must end in .toml, .yaml or .json.")
+    try:
+        with open_text(path, None) as file:
+            content = readers[path.suffix.lower()](file.read().removeprefix("\ufeff"))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read --config {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict | None):
+        raise InputError(f"--config {path} must hold names with their values, such as max_steps and 1000.")
+    return content or {}
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key} is set twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def _load_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_unique)
+
+
+def _load_yaml(text: str) -> Any:
+    if isinstance(node := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        _unique((str(key.value), None) for key, _ in node.value)
+    return yaml.safe_load(text)

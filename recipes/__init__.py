@@ -1,0 +1,1 @@
+"""Short scripts to run, copy and edit: `accelerate launch -m hf_pretrain.recipes.bart`."""

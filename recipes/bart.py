@@ -1,0 +1,67 @@
+"""Pre-train BART or mBART.
+
+accelerate launch recipes/bart.py --train_file corpus.jsonl --output_dir out
+accelerate launch recipes/bart.py --train_file corpus.jsonl --model_name_or_path facebook/bart-base
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from transformers import AutoModelForSeq2SeqLM, BartConfig
+
+from hf_pretrain import DataCollatorForBartDenoising, Recipe, RecipeArguments, flag
+
+
+@dataclass
+class NoiseArguments:
+    """Each overrides the preset."""
+
+    mask_ratio: float | None = flag(None, "The share of the tokens that spans hide.")
+    poisson_lambda: float | None = flag(None, "The mean span length, in words.")
+    random_ratio: float | None = flag(None, "The share of masks that become a random token.")
+    permute_sentence_ratio: float | None = flag(None, "The share of the sentences that are shuffled.")
+    whole_word: bool = flag(True, "Hide whole words, not single tokens.")
+    token_mask_ratio: float | None = flag(None, "A further share of the tokens to hide, with one mask each.")
+    token_deletion_ratio: float | None = flag(None, "A further share of the tokens to delete.")
+    rotate_ratio: float | None = flag(None, "The share of rows that start at a random word.")
+
+
+@dataclass
+class BartArguments(NoiseArguments, RecipeArguments):
+    preset: Literal["paper", "fairseq", "mbart", "fengshen"] = flag("paper", "Whose noise to use.")
+    languages: list[str] | None = flag(None, "For mBART: the language code of each --train_file, such as zh_CN.")
+
+    demo: ClassVar[dict[str, Any]] = {"max_steps": 350, "max_length": 48, "vocab_size": 1500, "eval_steps": 0.5}
+
+
+def bart_config(args: BartArguments) -> BartConfig:
+    width, layers, heads = args.shape
+    return BartConfig(
+        d_model=width,
+        encoder_layers=layers,
+        decoder_layers=layers,
+        encoder_attention_heads=heads,
+        decoder_attention_heads=heads,
+        encoder_ffn_dim=4 * width,
+        decoder_ffn_dim=4 * width,
+        max_position_embeddings=max(args.max_length, 512),
+    )
+
+
+def build(recipe: Recipe[BartArguments]) -> tuple[Any, ...]:
+    """The model, the collator, and the streams to train and to evaluate on."""
+    args = recipe.args
+    tokenizer = recipe.load_tokenizer()
+    noise = {name: value for name in NoiseArguments.__annotations__ if (value := getattr(args, name)) is not None}
+    collator = DataCollatorForBartDenoising.from_preset(tokenizer, args.preset, **noise, **recipe.collator_options)
+    model = recipe.load_model(AutoModelForSeq2SeqLM, collator, lambda: bart_config(args))
+    return model, collator, *recipe.load_windows(collator, "sentences", args.languages)
+
+
+def main() -> None:
+    with Recipe(BartArguments) as recipe:
+        recipe.train(*build(recipe))
+
+
+if __name__ == "__main__":
+    main()

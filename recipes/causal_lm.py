@@ -1,0 +1,43 @@
+"""Pre-train a causal language model: a Llama shape from nothing, or any `AutoModelForCausalLM`.
+
+accelerate launch recipes/causal_lm.py --train_file corpus.jsonl --output_dir out
+accelerate launch recipes/causal_lm.py --train_file train.bin --dtype uint16 --config_name openai-community/gpt2
+"""
+
+from dataclasses import dataclass
+
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from hf_pretrain import DataCollatorForCausalLM, Recipe, RecipeArguments, flag
+
+
+@dataclass
+class CausalArguments(RecipeArguments):
+    isolate_documents: bool = flag(False, "Stop attention and loss at the edges of documents.")
+
+
+def llama_config(args: CausalArguments) -> LlamaConfig:
+    width, layers, heads = args.shape
+    return LlamaConfig(
+        hidden_size=width,
+        num_hidden_layers=2 * layers,
+        num_attention_heads=heads,
+        intermediate_size=-(-8 * width // (3 * 64)) * 64,  # As many weights as a plain block of 4 x width.
+        max_position_embeddings=max(args.max_length, 2048),
+        tie_word_embeddings=True,
+    )
+
+
+def main() -> None:
+    with Recipe(CausalArguments) as recipe:
+        args = recipe.args
+        tokenizer = recipe.load_tokenizer()
+        collator = DataCollatorForCausalLM(
+            tokenizer, isolate_documents=args.isolate_documents, **recipe.collator_options
+        )
+        model = recipe.load_model(AutoModelForCausalLM, collator, lambda: llama_config(args))
+        recipe.train(model, collator, *recipe.load_windows(collator, "tokens"))
+
+
+if __name__ == "__main__":
+    main()
