@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from .data.stream import SampleStream as SampleStream
     from .data.windows import MemmapDataset as MemmapDataset
     from .errors import InputError as InputError
+    from .pinyin.collator import DataCollatorForPinyin as DataCollatorForPinyin
+    from .pinyin.dataset import PinyinInputDataset as PinyinInputDataset
+    from .pinyin.evaluation import evaluate_typing as evaluate_typing
+    from .pinyin.input_method import InputMethod as InputMethod
+    from .pinyin.model import PinyinInputModel as PinyinInputModel
+    from .pinyin.readings import pinyin_readings as pinyin_readings
     from .runner.arguments import RecipeArguments as RecipeArguments
     from .runner.recipe import Recipe as Recipe
     from .training.arguments import PretrainArguments as PretrainArguments
@@ -52,6 +58,12 @@ _HOMES = {
     "SampleStream": "data.stream",
     "MemmapDataset": "data.windows",
     "InputError": "errors",
+    "DataCollatorForPinyin": "pinyin.collator",
+    "PinyinInputDataset": "pinyin.dataset",
+    "evaluate_typing": "pinyin.evaluation",
+    "InputMethod": "pinyin.input_method",
+    "PinyinInputModel": "pinyin.model",
+    "pinyin_readings": "pinyin.readings",
     "RecipeArguments": "runner.arguments",
     "Recipe": "runner.recipe",
     "PretrainArguments": "training.arguments",

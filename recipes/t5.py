@@ -10,8 +10,6 @@ from transformers import AutoModelForSeq2SeqLM, T5Config
 
 from hf_pretrain import DataCollatorForSpanCorruption, DataCollatorForUL2, Recipe, RecipeArguments, flag
 
-SPECIAL_TOKENS = [*(f"<extra_id_{number}>" for number in range(100)), "[R]", "[S]", "[X]"]
-
 
 @dataclass
 class T5Arguments(RecipeArguments):
@@ -28,7 +26,7 @@ def t5_config(args: T5Arguments) -> T5Config:
 def main() -> None:
     with Recipe(T5Arguments) as recipe:
         args = recipe.args
-        tokenizer = recipe.load_tokenizer(SPECIAL_TOKENS)
+        tokenizer = recipe.load_tokenizer(sentinels=True)
         spans = {"noise_density": args.noise_density, "mean_span_length": args.mean_span_length}
         collator = (
             DataCollatorForUL2(tokenizer, **recipe.collator_options)

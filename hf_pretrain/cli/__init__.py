@@ -1,0 +1,125 @@
+"""The `hf-pretrain` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import exit_on_input_error
+
+OBJECTIVES = ("bart", "span", "ul2", "mlm", "causal", "pinyin")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    logger = logging.getLogger("hf_pretrain")
+    handler, level = logging.StreamHandler(sys.stderr), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with exit_on_input_error():
+            importlib.import_module(f".{args.command}", __name__).run(args)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-pretrain", description="Tools around pre-training. To train, launch a recipe."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+
+    prepare = command("prepare", "Turn text into a memory-mapped corpus.")
+    _add_text_flags(prepare)
+    _add_tokenizer_flag(prepare, required=True)
+    prepare.add_argument("--output", "--output_dir", required=True, metavar="DIR", help="The corpus's folder.")
+    prepare.add_argument(
+        "--shard", metavar="I/N", help="Make part I of N, counting from 0. The parts open as one corpus."
+    )
+    prepare.add_argument("--num_workers", type=_positive, help="By default every core.")
+    prepare.add_argument("--overwrite", action="store_true", help="Replace a corpus that was made from something else.")
+    prepare.add_argument(
+        "--add_unknown_characters", action="store_true", help="Add the characters that the tokenizer lacks."
+    )
+
+    tokenizer = command("tokenizer", "Train a byte BPE, or a character-level Chinese WordPiece.")
+    _add_text_flags(tokenizer)
+    tokenizer.add_argument("--output", "--output_dir", required=True, metavar="DIR", help="The tokenizer's folder.")
+    tokenizer.add_argument(
+        "--kind", choices=("auto", "bpe", "wordpiece"), default="auto", help="auto: wordpiece for Chinese."
+    )
+    tokenizer.add_argument("--vocab_size", type=_positive, default=32000, help="At most so many tokens.")
+    tokenizer.add_argument("--sentinels", action="store_true", help="Include the tokens that T5 and UL2 need.")
+
+    inspect = command("inspect", "Show the counts, lengths and some documents of a corpus or token file.")
+    inspect.add_argument("paths", nargs="+", metavar="PATH")
+    _add_tokenizer_flag(inspect, required=False)
+    inspect.add_argument("--dtype", help="The dtype of bare token files: uint16, int32 or uint32.")
+    inspect.add_argument("--samples", type=int, default=3, help="How many documents to show.")
+
+    preview = command("preview", "Show a text beside what an objective makes of it.")
+    _add_text_flags(preview, "A text, or text files.")
+    _add_tokenizer_flag(preview, required=False)
+    preview.add_argument("--objective", choices=(*OBJECTIVES, "all"), default="bart")
+    preview.add_argument(
+        "--preset", choices=("paper", "fairseq", "mbart", "fengshen"), default="paper", help="For bart."
+    )
+    preview.add_argument("--max_length", type=_positive, default=128, help="The longest row, special tokens included.")
+    preview.add_argument("--samples", type=int, default=3, help="How many documents to show.")
+    preview.add_argument("--seed", type=int, default=0)
+
+    report = command("report", "Draw and compare runs, finished or not.")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="A run's output_dir.")
+    report.add_argument("--by", choices=("step", "tokens", "time"), default="step", help="The x axis.")
+    report.add_argument("--output", default="report.png", metavar="FILE", help="A .png, .svg or .pdf.")
+
+    push = command("push", "Publish a model with its card. The token comes from HF_TOKEN or `hf auth login`.")
+    push.add_argument("folder", metavar="DIR", help="A finished run, or one of its checkpoints.")
+    push.add_argument("repo", metavar="REPO", help="owner/name")
+    push.add_argument("--hub_private_repo", "--private", action="store_true", default=None, help="If the repo is new.")
+    push.add_argument("--hub_revision", help="A branch.")
+    push.add_argument(
+        "--hub_timeout", type=float, default=600, help="Seconds that it may take, beyond one per megabyte."
+    )
+
+    ime = command("ime", "Type pinyin at a prompt, and choose from numbered candidates.")
+    ime.add_argument("model", metavar="MODEL", help="A pinyin model, or a Chinese BERT.")
+    ime.add_argument("--candidates", type=_positive, default=9, help="How many to show.")
+
+    command("env", "Print what a bug report needs.")
+    return parser
+
+
+def _add_text_flags(parser: argparse.ArgumentParser, inputs: str = "Text files, folders or globs.") -> None:
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help=inputs)
+    group = parser.add_argument_group("reading text")
+    group.add_argument("--dataset_name", help="A dataset on the Hub, which is streamed.")
+    group.add_argument("--dataset_config", help="Its configuration.")
+    group.add_argument("--dataset_split", default="train", help="Its split.")
+    group.add_argument("--max_documents", type=_positive, help="Read at most so many documents.")
+    group.add_argument("--text_column", default="text", help="The field or column that holds the text.")
+    group.add_argument("--encoding", help="By default told from each file.")
+    group.add_argument("--document_unit", choices=("line", "block", "file"), default="line", help="Of a .txt file.")
+    group.add_argument("--delimiter", help="Of CSV files. By default told from the header.")
+    group.add_argument("--skip_broken", action="store_true", help="Count and leave out records that cannot be read.")
+
+
+def _add_tokenizer_flag(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--tokenizer", "--tokenizer_name", required=required, metavar="NAME", help="A Hub id or a folder."
+    )
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
+    return int(word)

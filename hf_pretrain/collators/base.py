@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Collator:
     def __call__(self, rows: Sequence[Any]) -> Batch:
         if not len(rows):
             raise InputError("The collator got no rows.")
-        whole = _whole_batch(rows)
+        whole = whole_batch(rows, Sample, len)
         if whole is None:
             return self.collate(self._gather(rows))
         self._check_samples(whole.tokens, longest(whole.edges))
@@ -228,11 +228,12 @@ class Collator:
             )
 
 
-def _whole_batch(rows: Sequence[Any]) -> Rows | None:
-    """The arrays behind `rows`, if these are exactly the samples that were read together."""
-    if type(rows[0]) is not Sample or len(whole := rows[0].rows) != len(rows):
+def whole_batch(rows: Sequence[Any], view: type, size: Callable[[Any], int]) -> Any:
+    """The arrays behind `rows`, if these are exactly the views that were read together. Else None."""
+    first: Any = rows[0]
+    if type(first) is not view or size(whole := first.rows) != len(rows):
         return None
     for index, row in enumerate(rows):
-        if type(row) is not Sample or row.rows is not whole or row.index != index:
+        if type(row) is not view or row.rows is not whole or row.index != index:
             return None
     return whole

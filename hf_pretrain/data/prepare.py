@@ -144,8 +144,8 @@ class Preparation:
         whole = self.documents
         if 1 < count <= len(whole.sources) and whole.options.max_documents is None:
             mine = Documents(whole.sources[index::count], whole.options)
-            return mine, _batches(mine)
-        return whole, itertools.islice(_batches(whole), index, None, count)
+            return mine, batches_of(mine)
+        return whole, itertools.islice(batches_of(whole), index, None, count)
 
     def _encode(self, texts: list[str]) -> Encoded:
         tokens, edges, levels = self.encoder(texts)
@@ -199,7 +199,7 @@ class Preparation:
         remove(work.parent)
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+def batches_of(texts: Iterable[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     size = 0
     for text in texts:

@@ -5,7 +5,6 @@ import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..errors import InputError
-from ..text.records import ReadOptions
 from ..training.arguments import PretrainArguments, flag
 
 
@@ -15,10 +14,6 @@ class Shape(NamedTuple):
     width: int
     layers: int
     heads: int
-
-    @property
-    def init_std(self) -> float:
-        return init_std(self.width)
 
 
 def init_std(width: int) -> float:
@@ -103,10 +98,6 @@ class RecipeArguments(PretrainArguments):
     @property
     def shape(self) -> Shape:
         return SHAPES[self.model_size]
-
-    @property
-    def read_options(self) -> ReadOptions:
-        return ReadOptions(**{field.name: getattr(self, field.name) for field in dataclasses.fields(ReadOptions)})
 
     def __post_init__(self) -> None:
         if self.model_name_or_path and self.config_name:

@@ -13,6 +13,7 @@ from ..data.prepare import Preparation
 from ..errors import InputError
 from ..storage import cache_folder, cached
 from ..text.documents import Documents, HubDataset
+from ..text.records import ReadOptions
 from .arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
@@ -31,9 +32,7 @@ def python_documentation() -> Iterable[str]:
 
 def training_sources(args: RecipeArguments, built_in: Callable[[], Iterable[str]], apart: bool) -> list[Source]:
     """One source for each name if they are to be mixed `apart`; else all the text as one, and all the tokens as one."""
-    names: list[Any] = list(args.train_file or [])
-    if args.dataset_name:
-        names.append(HubDataset(args.dataset_name, args.dataset_config, args.dataset_split))
+    names: list[Any] = [*(args.train_file or []), *HubDataset.from_flags(args)]
     if not names:
         logger.info("No --train_file or --dataset_name was given: training on built-in text.")
         names = [_write_built_in(built_in)]
@@ -43,7 +42,7 @@ def training_sources(args: RecipeArguments, built_in: Callable[[], Iterable[str]
 def open_sources(names: Sequence[Any], args: RecipeArguments) -> list[Source]:
     tokens = [name for name in names if not isinstance(name, HubDataset) and holds_tokens(name)]
     text = [name for name in names if name not in tokens]
-    sources: list[Source] = [Documents(text, args.read_options)] if text else []
+    sources: list[Source] = [Documents(text, ReadOptions.from_flags(args))] if text else []
     return sources + ([TokenCorpus(tokens, args.dtype)] if tokens else [])
 
 

@@ -22,7 +22,7 @@ from ..errors import InputError, exit_on_input_error
 from ..publish.card import write_card
 from ..publish.curves import History, draw, read_history
 from ..storage import write_json
-from ..text.tokenizers import Kind
+from ..text.tokenizers import T5_TOKENS, Kind
 from ..training.checkpoints import own_folder
 from ..training.checks import check_model
 from ..training.loop import ResumableLoop
@@ -104,9 +104,9 @@ class Recipe(Generic[Arguments]):
         """The arguments that every collator takes."""
         return {name: getattr(self.args, name) for name in ("max_length", "pad_to_multiple_of", "seed")}
 
-    def load_tokenizer(self, special_tokens: Sequence[str] = (), kind: Kind = "auto") -> Any:
+    def load_tokenizer(self, kind: Kind = "auto", sentinels: bool = False) -> Any:
         """The arguments shape a tokenizer that has to be trained."""
-        return choose_tokenizer(self.args, self.sources, self._checkpoint, kind, special_tokens)
+        return choose_tokenizer(self.args, self.sources, self._checkpoint, kind, T5_TOKENS if sentinels else ())
 
     def load_model(self, auto_class: Any, collator: Any, own_config: Callable[[], Any]) -> Any:
         """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here."""
@@ -186,7 +186,9 @@ class Recipe(Generic[Arguments]):
         model.config.use_cache = True  # The Trainer switched it off.
         trainer.save_without_pushing()
         trainer.save_state()
-        self._finish(collator, results | final_metrics(), trainer.keeper)
+        if further := final_metrics():
+            logger.info("\n  ".join(["Final results:", *(f"{name} {value:.3f}" for name, value in further.items())]))
+        self._finish(collator, results | further, trainer.keeper)
 
     def start_loop(self, loop: ResumableLoop) -> None:
         """For a plain loop: announce the run, and save its settings."""

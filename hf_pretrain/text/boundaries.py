@@ -40,7 +40,7 @@ class BoundaryFinder:
             vocabulary.family == "wordpiece",
             kinds(),
         )
-        words = _word_starts(points, kinds(), _segment(points))
+        words = _word_starts(points, kinds(), segment(points))
         separator = -1 if vocabulary.separator is None else vocabulary.separator
         return _levels(tokens, edges, starts, words, sentence_starts(points, kinds()), self._continues, separator)
 
@@ -73,7 +73,7 @@ class _NormalForms(dict[int, str]):
         return form
 
 
-def _segment(points: np.ndarray) -> np.ndarray:
+def segment(points: np.ndarray) -> np.ndarray:
     """The lengths of the pieces that the Chinese segmenter cuts the text into, or none if it has no Chinese."""
     if not _has_han(points, kinds()):
         return np.empty(0, np.int64)

@@ -7,7 +7,7 @@ import lzma
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ class HubDataset:
     name: str
     config: str | None = None
     split: str = "train"
+
+    @classmethod
+    def from_flags(cls, flags: Any) -> list["HubDataset"]:
+        """The one that the flags name, or none."""
+        return [cls(flags.dataset_name, flags.dataset_config, flags.dataset_split)] if flags.dataset_name else []
 
     def __str__(self) -> str:
         return "/".join(filter(None, [self.name, self.config])) + f" ({self.split})"
@@ -57,6 +62,11 @@ class Documents:
         if not self.sources:
             raise InputError("No input was given. Name a file, a folder, a glob or a dataset.")
         self.skipped: collections.Counter[str] = collections.Counter()
+
+    @classmethod
+    def from_flags(cls, inputs: Sequence[Any], flags: Any) -> "Documents":
+        """`flags` are those of a command: one attribute for each option, and the three of a Hub dataset."""
+        return cls([*inputs, *HubDataset.from_flags(flags)], ReadOptions.from_flags(flags))
 
     @property
     def names(self) -> list[str]:

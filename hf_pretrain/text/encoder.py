@@ -29,7 +29,6 @@ class Encoder:
         self.vocabulary = vocabulary
         self.find_boundaries = BoundaryFinder(vocabulary)
         self._tokie: Any = None
-        self._unsafe: dict[int, bool] = {}
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The texts' ids in one array, the edges between texts, and each token's boundary level."""

@@ -24,6 +24,10 @@ class ReadOptions:
     skip_broken: bool = False
     max_documents: int | None = None
 
+    @classmethod
+    def from_flags(cls, flags: Any) -> "ReadOptions":
+        return cls(**{field.name: getattr(flags, field.name) for field in dataclasses.fields(cls)})
+
     def __post_init__(self) -> None:
         if self.document_unit not in ("line", "block", "file"):
             raise InputError(f"document_unit is {self.document_unit!r}: choose line, block or file.")

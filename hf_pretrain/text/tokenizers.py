@@ -10,7 +10,7 @@ from ..errors import InputError
 from .characters import is_han
 
 Kind = Literal["auto", "bpe", "wordpiece"]
-SENTINELS = [f"<extra_id_{number}>" for number in range(100)]
+T5_TOKENS = [*(f"<extra_id_{number}>" for number in range(100)), "[R]", "[S]", "[X]"]
 _TRAINING_CHARS = 50_000_000  # More text than this barely changes a vocabulary.
 
 

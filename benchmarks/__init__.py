@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to a fair baseline in the same run. `docs/benchmarks.md` has the figures."""

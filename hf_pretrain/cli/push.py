@@ -1,0 +1,26 @@
+"""`hf-pretrain push`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from ..errors import InputError
+from ..publish.card import write_card
+from ..publish.hub import HubError, Repo
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = Path(args.folder).absolute()
+    if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
+        raise InputError(f"{args.folder} holds no model. Name a finished run's output_dir, or one of its checkpoints.")
+    repo = Repo(args.repo, None, args.hub_private_repo, args.hub_revision, args.hub_timeout)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not (folder / "README.md").exists():  # A checkpoint has no card, and must stay as it is.
+            for path in folder.iterdir():
+                if path.name != "loss.png":
+                    Path(scratch, path.name).symlink_to(path)
+            write_card(folder := Path(scratch))
+        try:
+            print(repo.publish(folder, None))
+        except HubError as error:
+            raise InputError(f"{error} Check the name, the connection, and that HF_TOKEN may write to it.") from error

@@ -1,0 +1,43 @@
+"""`hf-pretrain report`."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from ..publish.curves import draw, read_history
+from ..storage import explain_write_errors
+from ..text.display import printable
+
+_COLUMNS = {
+    "step": ",",
+    "tokens_seen": ",",
+    "seconds_trained": ",.0f",
+    "loss": ".4f",
+    "eval_loss": ".4f",
+    "eval_accuracy": ".1%",
+}
+
+
+def run(args: argparse.Namespace) -> None:
+    names = [Path(run).absolute().name for run in args.runs]
+    names = names if len(set(names)) == len(names) else args.runs
+    runs = {printable(name): read_history(Path(run)) for name, run in zip(names, args.runs, strict=True)}
+    for folder, history in zip(args.runs, runs.values(), strict=False):
+        if not history:
+            raise InputError(f"{folder} holds no logged step. Name a run's output_dir, once it has logged something.")
+    output = Path(args.output)
+    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--output {output} must end in .png, .svg or .pdf.")
+    with explain_write_errors(output.parent, "Nothing was drawn."):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        draw(runs, output, args.by)
+
+    print(*(f"{column:>16}" for column in _COLUMNS), " run")
+    for name, history in runs.items():
+        latest = {key: value for line in history for key, value in line.items()}
+        print(
+            *(f"{format(latest[key], style) if key in latest else '-':>16}" for key, style in _COLUMNS.items()),
+            "",
+            name,
+        )
+    print(f"Drew {output}.")

@@ -1,0 +1,21 @@
+"""`hf-pretrain tokenizer`."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from ..storage import explain_write_errors
+from ..text.documents import Documents
+from ..text.tokenizers import T5_TOKENS, train_tokenizer
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = Path(args.output)
+    if (folder / "tokenizer.json").exists():
+        raise InputError(f"{folder} already holds a tokenizer. Choose another --output.")
+    documents = Documents.from_flags(args.inputs, args)
+    tokenizer = train_tokenizer(documents, args.vocab_size, args.kind, T5_TOKENS if args.sentinels else ())
+    with explain_write_errors(folder, "Nothing is kept."):
+        folder.mkdir(parents=True, exist_ok=True)
+        tokenizer.save_pretrained(folder)
+    print(f"{folder}: a {type(tokenizer.backend_tokenizer.model).__name__} tokenizer of {len(tokenizer):,} tokens.")

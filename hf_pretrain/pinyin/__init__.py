@@ -1,0 +1,1 @@
+"""A pinyin input method: readings, samples of typing, a model, and decoding."""

@@ -1,0 +1,129 @@
+"""Moments of typing as tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..collators.base import DROPPED_COLUMNS, Batch, whole_batch
+from ..errors import InputError
+from .moments import Moment
+from .syllables import KEYS, SLOTS
+
+_TEXT_FIELDS = ("prefix", "suffix", "pinyin")
+
+
+class DataCollatorForPinyin:
+    """Pads rows of a `PinyinInputDataset`, or one's own dicts with the same fields.
+
+        collator = DataCollatorForPinyin(tokenizer)
+
+    - `input_ids`: `[CLS] prefix [SEP] suffix [SEP]`, with `attention_mask`.
+    - `token_type_ids`: 0 before the cursor, 1 after it.
+    - `pinyin_ids`: one key for each character of the run, padded with 0.
+    - `history_slot_ids`: 8 slots for the characters already chosen, padded with the pad id.
+    - `labels`: the next character. A row calls it `label`.
+
+    `keep_text` adds the lists `prefix`, `suffix` and `pinyin`. The dataset draws the samples, so `text_column` and
+    `seed`, which every collator takes, change nothing here.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        keep_text: bool = False,
+        *,
+        text_column: str = "text",
+        pad_to_multiple_of: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if tokenizer.pad_token_id is None:
+            raise InputError(
+                "The tokenizer has no pad token. Use a BERT tokenizer, such as google-bert/bert-base-chinese."
+            )
+        self.tokenizer, self.keep_text, self.pad_to_multiple_of = tokenizer, keep_text, pad_to_multiple_of
+        self.pad_id: int = tokenizer.pad_token_id
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
+        if not len(rows):
+            raise InputError("The collator got no rows.")
+        whole = whole_batch(rows, Moment, lambda moments: len(moments.labels))
+        arrays = self._pad(rows) if whole is None else self._cut(whole)
+        batch: Batch = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        return batch | {name: [_field(row, name) for row in rows] for name in _TEXT_FIELDS if self.keep_text}
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def describe(self, batch: Batch, row: int) -> dict[str, str]:
+        """What a preview shows besides the context and the label."""
+        chosen = [token for token in batch["history_slot_ids"][row].tolist() if token != self.pad_id]
+        keys = "'".join(KEYS[key] if key < len(KEYS) else "?" for key in batch["pinyin_ids"][row].tolist() if key)
+        return {"keys": keys, "chosen": "".join(self.tokenizer.convert_ids_to_tokens(chosen))}
+
+    def _width(self, longest: int) -> int:
+        multiple = self.pad_to_multiple_of or 1
+        return -(-longest // multiple) * multiple
+
+    def _cut(self, whole: Any) -> dict[str, np.ndarray]:
+        before, sizes = whole.sizes[:, :1], whole.sizes[:, 1:]
+        columns = np.arange(self._width(sizes.max()))
+        ids = np.full((len(sizes), len(columns)), self.pad_id, np.int64)
+        ids[:, : sizes.max()] = whole.input_ids[:, : sizes.max()]
+        return {
+            "input_ids": ids,
+            "token_type_ids": ((columns >= before) & (columns < sizes)).astype(np.int64),
+            "attention_mask": (columns < sizes).astype(np.int64),
+            "pinyin_ids": whole.pinyin_ids.copy(),
+            "history_slot_ids": whole.history_slot_ids.copy(),
+            "labels": whole.labels.copy(),
+        }
+
+    def _pad(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        def column(name: str) -> list[np.ndarray]:
+            return [np.asarray(_field(row, name), np.int64).reshape(-1) for row in rows]
+
+        ids, types, keys, history = map(column, ("input_ids", "token_type_ids", "pinyin_ids", "history_slot_ids"))
+        masks = [
+            np.asarray(row.get("attention_mask", np.ones_like(one))).reshape(-1) != 0
+            for row, one in zip(rows, ids, strict=True)
+        ]
+        if any(not len(a) == len(b) == len(c) for a, b, c in zip(ids, types, masks, strict=True)):
+            raise InputError("A row's input_ids, token_type_ids and attention_mask differ in length. Make them equal.")
+        if max(map(len, history)) > SLOTS:
+            raise InputError(f"A row has {max(map(len, history))} history_slot_ids. There are {SLOTS} slots.")
+        ids, types, masks = (
+            [one[mask] for one, mask in zip(values, masks, strict=True)] for values in (ids, types, masks)
+        )
+        width = self._width(max(map(len, ids)))
+        return {
+            "input_ids": _stack(ids, width, self.pad_id),
+            "token_type_ids": _stack(types, width, 0),
+            "attention_mask": _stack(masks, width, 0),
+            "pinyin_ids": _stack(keys, max(SLOTS, *map(len, keys)), 0),
+            "history_slot_ids": _stack(history, SLOTS, self.pad_id),
+            "labels": np.array(
+                [int(row["labels"] if "labels" in row else _field(row, "label")) for row in rows], np.int64
+            ),
+        }
+
+
+def _field(row: Any, name: str) -> Any:
+    if not isinstance(row, Mapping):
+        raise InputError(f"Got a {type(row).__name__} as a row. PinyinInputDataset makes the rows from text.")
+    if not row:
+        raise InputError(DROPPED_COLUMNS)
+    if name not in row:
+        raise InputError(
+            f"A row has no {name!r}, only {list(row)}. PinyinInputDataset makes rows from text; for rows of your own "
+            "in a Trainer, set remove_unused_columns=False."
+        )
+    return row[name]
+
+
+def _stack(rows: list[np.ndarray], width: int, filler: int) -> np.ndarray:
+    out = np.full((len(rows), width), filler, np.int64)
+    for line, row in zip(out, rows, strict=True):
+        line[: len(row)] = row
+    return out

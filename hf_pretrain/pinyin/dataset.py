@@ -1,0 +1,94 @@
+"""Samples of typing, from any Chinese text."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, check_ratios
+from ..rng import make_key, subkeys
+from ..text.characters import kinds
+from .alphabet import Alphabet
+from .moments import Habits, Moment, draw_moments
+from .readings import Phrases, checked_phrases
+from .store import Part, Store
+from .syllables import SLOTS, styles
+
+LENGTH_WEIGHTS = {1: 10, 2: 50, 3: 50, 4: 40, 5: 15, 6: 10, 7: 5, 8: 2}
+
+
+class PinyinInputDataset:
+    """A map-style dataset with one moment of typing for each Chinese character, in flat memory.
+
+        dataset = PinyinInputDataset("corpus.jsonl", tokenizer)
+        dataset[0]   # Moment('我们' [今|天] '去公园', ['jin', 'tian'])
+
+    A row has the fields that `DataCollatorForPinyin` takes. It is a pure function of its index and the seed, and in
+    a `SampleStream` of its position, so each epoch is typed anew.
+
+    Args:
+        data: Text files, a `datasets` dataset, or a prepared corpus.
+        py_style_weight: The weights of typing a syllable in full (zhong), by its initial (zh), by its first letter (z).
+        length_weights: The weights of the run lengths, in characters, up to 8.
+        abbreviated_share: The share of the runs that have no syllable in full, if the weights allow any such.
+        max_context: The most characters on each side of the cursor.
+        phrases: Readings of one's own, as `pinyin_readings` takes them.
+        part: "train" leaves out every `hold_out_every`-th document, and "held_out" keeps only those.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        tokenizer: Any,
+        py_style_weight: Sequence[float] = (90, 2, 1),
+        length_weights: Mapping[int, float] = LENGTH_WEIGHTS,
+        text_column: str = "text",
+        seed: int = 0,
+        *,
+        abbreviated_share: float = 0.1,
+        max_context: int = 32,
+        phrases: Phrases | None = None,
+        part: Part = "all",
+        hold_out_every: int = 50,
+    ) -> None:
+        check_ratios(abbreviated_share=abbreviated_share)
+        if len(py_style_weight) != 3 or min(py_style_weight) < 0 or not sum(py_style_weight) > 0:
+            raise InputError(f"py_style_weight is {py_style_weight}: give three weights, such as (90, 2, 1).")
+        weights = [length_weights.get(length, 0) for length in range(1, SLOTS + 1)]
+        if not set(length_weights) <= set(range(1, SLOTS + 1)) or min(weights) < 0 or not sum(weights) > 0:
+            raise InputError(f"length_weights is {length_weights}: give weights for lengths from 1 to {SLOTS}.")
+        if max_context < 0 or hold_out_every < 2 or part not in ("all", "train", "held_out"):
+            raise InputError(
+                "max_context must be 0 or more, hold_out_every 2 or more, and part all, train or held_out."
+            )
+        abbreviated = [0, *py_style_weight[1:]] if sum(py_style_weight[1:]) else py_style_weight
+        sums = (np.cumsum(values, dtype=np.float64) for values in ([0, *weights], py_style_weight, abbreviated))
+        self.habits = Habits(next(sums), next(sums), next(sums), float(abbreviated_share), max_context)
+        self.alphabet, self.seed = Alphabet(tokenizer), seed
+        self.store = Store(data, tokenizer, self.alphabet, text_column, checked_phrases(phrases), part, hold_out_every)
+        self.num_tokens = self.store.points.length
+        self.unknown_characters = self.store.unusable  # Chinese characters that are never labels.
+
+    def __len__(self) -> int:
+        return self.store.labels
+
+    def __getitem__(self, index: int) -> Moment:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Moment]:
+        numbers = np.array([range(len(self))[index] for index in indices], np.int64)
+        return self.draw(numbers, numbers, numbers)
+
+    def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> list[Moment]:
+        """This is how a `SampleStream` reads rows."""
+        store, alphabet = self.store, self.alphabet
+        text = store.points.values, store.marks.values, store.counts.values, store.labels
+        keys = subkeys(make_key(self.seed, "typing"), keys)
+        frame = alphabet.start, alphabet.end, alphabet.pad
+        rows = draw_moments(indices, keys, text, self.habits, alphabet.table, kinds(), styles(), frame)
+        return [Moment(rows, index, store.points, key) for index, key in enumerate(keys.tolist())]
+
+    def fingerprint(self) -> dict[str, Any]:
+        habits = {name: np.asarray(value).tolist() for name, value in self.habits._asdict().items()}
+        return {"text": self.store.digest, "tokenizer": self.alphabet.fingerprint, "seed": self.seed} | habits

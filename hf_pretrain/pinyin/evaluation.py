@@ -1,0 +1,87 @@
+"""Precision at k for whole runs, beside a baseline that knows only how frequent each character is."""
+
+import collections
+import heapq
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..text.characters import text_of
+from .dataset import PinyinInputDataset
+from .input_method import InputMethod
+from .moments import nth_label, reach
+from .store import READING, WORD_START
+from .syllables import KEYS, SLOTS, meanings
+
+_COUNTED_CHARACTERS = 20_000_000
+
+
+class Run(NamedTuple):
+    prefix: str
+    text: str
+    suffix: str
+    syllables: list[str]
+
+
+def evaluate_typing(
+    input_method: InputMethod,
+    train: Sequence[PinyinInputDataset],
+    held_out: Sequence[PinyinInputDataset],
+    runs: int = 200,
+    ks: Sequence[int] = (1, 5, 10),
+) -> dict[str, float]:
+    """P@k on runs of 1 to 3 words with their context, typed with no separators: in full, and by first letters.
+
+    The baseline takes the most frequent characters for each key in `train`, and is told how the keys split.
+    """
+    starts = np.cumsum([0, *map(len, held_out)])
+    samples = []
+    for number in range(runs):  # Evenly spread over all the held-out text.
+        index = int(starts[-1]) * number // runs
+        source = int(np.searchsorted(starts, index, side="right")) - 1
+        samples.append(_word_run(held_out[source], index - int(starts[source]), words=1 + number % 3))
+    frequent = _frequent_characters(train)
+    hits = collections.Counter[str]()
+    for run in samples:
+        for mode, keys in (("full", run.syllables), ("abbreviated", [syllable[0] for syllable in run.syllables])):
+            found = input_method.candidates("".join(keys), run.prefix, run.suffix, max(ks))
+            for name, texts in (("", [text for text, _ in found]), ("baseline_", _baseline(frequent, keys, max(ks)))):
+                hits.update({f"eval_{name}p_at_{k}_{mode}": int(run.text in texts[:k]) for k in ks})
+    return {name: count / runs for name, count in sorted(hits.items())}
+
+
+def _word_run(dataset: PinyinInputDataset, index: int, words: int) -> Run:
+    """From the start of the word that holds label `index`; shorter where the clause or the slots end."""
+    points, marks = dataset.store.points.values, dataset.store.marks.values
+    first = label = nth_label(marks, dataset.store.counts.values, index)
+    while marks[first] < WORD_START and marks[first - 1] & READING and label - first < SLOTS - 1:
+        first -= 1
+    ends = []
+    for end in range(first + 1, first + SLOTS + 1):
+        ends += [end] * (marks[end] >= WORD_START or not marks[end] & READING)
+        if not marks[end] & READING:
+            break
+    last, most = (ends or [first + SLOTS])[:words][-1], dataset.habits.max_context
+    prefix = text_of(points[first - reach(points, first - 1, -1, most) : first])
+    suffix = text_of(points[last : last + reach(points, last, 1, most)])
+    return Run(prefix, text_of(points[first:last]), suffix, [KEYS[mark & READING] for mark in marks[first:last]])
+
+
+def _frequent_characters(datasets: Sequence[PinyinInputDataset]) -> dict[str, collections.Counter[str]]:
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for store in (dataset.store for dataset in datasets):
+        every = slice(None, None, -(-store.points.length // _COUNTED_CHARACTERS))
+        pairs = store.points.values[every].astype(np.int64) << 16 | store.marks.values[every] & READING
+        for pair, count in zip(*(part.tolist() for part in np.unique(pairs, return_counts=True)), strict=True):
+            counts[KEYS[pair & READING]][chr(pair >> 16)] += count
+    return counts
+
+
+def _baseline(frequent: dict[str, collections.Counter[str]], keys: Sequence[str], k: int) -> list[str]:
+    best = [(0.0, "")]
+    for key in keys:
+        options = sum((frequent[syllable] for syllable in meanings(key)), collections.Counter[str]()).most_common(k)
+        best = heapq.nlargest(k, ((score + math.log(n), text + one) for score, text in best for one, n in options))
+    return [text for _, text in best]

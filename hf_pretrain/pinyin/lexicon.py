@@ -1,0 +1,109 @@
+"""pypinyin's dictionaries, compiled into flat tables and cached."""
+
+import collections
+import functools
+import importlib.metadata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..storage import cached, digest
+from ..text.characters import HAN, kinds
+from .syllables import KEY_IDS, SYLLABLES, normalise
+
+_REVISION = 1  # Raise it when the tables would come out differently.
+_POINTS = 0x323B0  # Past the last Han character.
+# Dictionaries list first the reading that is commonest inside words, or the oldest. These differ on their own.
+_ALONE = {"长": "chang", "長": "chang", "嗯": "en", "谁": "shei", "誰": "shei", "著": "zhe"}
+
+
+class Lexicon(NamedTuple):
+    """Readings are ids of `KEYS`, with 0 for none. The phrases form a trie, whose root is node 0."""
+
+    simplified: np.ndarray  # By code point.
+    alone: np.ndarray  # By code point: the reading of a word of one character.
+    in_word: np.ndarray  # By code point: the reading inside a word that no dictionary has.
+    attested: np.ndarray  # Sorted (code point << 16 | reading) that are in use.
+    first_child: np.ndarray  # By node, and one more: a node's children are numbered in a row, by code point.
+    point: np.ndarray  # By node: the character that leads to it.
+    spelled_at: np.ndarray  # By node: where the phrase that ends here has its readings in `spelled`, or -1.
+    spelled: np.ndarray
+
+
+@functools.cache
+def identity() -> str:
+    return digest(_REVISION, [importlib.metadata.version(name) for name in ("pypinyin", "pypinyin-dict", "opencc")])
+
+
+@functools.cache
+def lexicon() -> Lexicon:
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        for name, table in _compile()._asdict().items():
+            np.save(folder / f"{name}.npy", table)
+
+    folder = cached(f"pinyin/lexicon-{identity()}", build)
+    return Lexicon(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Lexicon._fields))
+
+
+@functools.cache
+def _reading_id(toned: str) -> int:
+    syllable = normalise(toned)
+    return KEY_IDS[syllable] if syllable in SYLLABLES else 0
+
+
+def _compile() -> Lexicon:
+    import opencc
+    from pypinyin.phrases_dict import phrases_dict
+    from pypinyin.pinyin_dict import pinyin_dict
+    from pypinyin_dict.phrase_pinyin_data import cc_cedict, large_pinyin
+
+    possible = {
+        point: [reading for reading in map(_reading_id, toned.split(",")) if reading]
+        for point, toned in pinyin_dict.items()
+        if kinds()[point] == HAN
+    }
+    possible = {point: readings for point, readings in possible.items() if readings}
+    simplified = np.arange(_POINTS, dtype=np.uint32)
+    converted = opencc.OpenCC("t2s").convert("\n".join(map(chr, possible))).split("\n")
+    simplified[list(possible)] = [ord(character[0]) for character in converted]
+
+    phrases: dict[str, list[int]] = {}
+    votes: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    for source in (large_pinyin.phrases_dict, phrases_dict, cc_cedict.phrases_dict):  # The later one wins.
+        for phrase, toned in source.items():
+            readings = [_reading_id(options[0]) for options in toned]
+            if len(phrase) > 1 and len(phrase) == len(readings) and all(ord(one) in possible for one in phrase):
+                phrases[phrase] = readings
+    for phrase, readings in phrases.items():
+        for character, reading in zip(phrase, readings, strict=True):
+            votes[ord(character)][reading] += 1
+    phrases = {phrase.replace("着", "著"): readings for phrase, readings in phrases.items()} | phrases  # As in Taiwan.
+    fold = {point: int(simplified[point]) for point in possible}
+    phrases = {phrase.translate(fold): readings for phrase, readings in phrases.items()} | phrases
+
+    alone, in_word = np.zeros((2, _POINTS), np.uint16)
+    attested = []
+    for point, readings in possible.items():
+        counts = votes[fold[point]] + votes[ord("着")] if chr(point) == "著" else votes[fold[point]]
+        alone[point] = KEY_IDS[_ALONE[chr(point)]] if chr(point) in _ALONE else readings[0]
+        in_word[point] = max(readings, key=lambda reading: counts[reading] + 2 * (reading == readings[0]))
+        used = {readings[0], int(alone[point]), *(reading for reading in readings if counts[reading])}
+        attested += [point << 16 | reading for reading in used]
+    return Lexicon(simplified, alone, in_word, np.sort(attested), *_trie(phrases.items()))
+
+
+def _trie(phrases: Iterable[tuple[str, list[int]]]) -> tuple[np.ndarray, ...]:
+    readings = dict(phrases)
+    nodes = sorted({phrase[:end] for phrase in readings for end in range(len(phrase) + 1)}, key=lambda p: (len(p), p))
+    number = {prefix: at for at, prefix in enumerate(nodes)}
+    children = np.bincount([number[prefix[:-1]] for prefix in nodes[1:]], minlength=len(nodes))
+    lengths = np.array([len(prefix) * (prefix in readings) for prefix in nodes])
+    return (
+        np.concatenate([[1], 1 + np.cumsum(children)]).astype(np.int32),
+        np.array([0, *(ord(prefix[-1]) for prefix in nodes[1:])], np.uint32),
+        np.where(lengths, np.cumsum(lengths) - lengths, -1).astype(np.int32),
+        np.array([reading for prefix in nodes for reading in readings.get(prefix, ())], np.uint16),
+    )

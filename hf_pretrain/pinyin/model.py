@@ -1,0 +1,149 @@
+"""A BERT that is shown the run being typed in its place in the text."""
+
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from transformers import BertConfig, BertModel, BertPreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import MaskedLMOutput
+from transformers.models.bert.modeling_bert import BertOnlyMLMHead
+
+from ..errors import InputError
+from ..text.tokenizers import load_tokenizer
+from .alphabet import Alphabet
+from .readings import Phrases, checked_phrases
+from .syllables import KEYS, MODES, SLOTS
+
+_UNFIT = -1e4  # A logit that is out of the running, and finite in fp16.
+
+
+class PinyinInputModel(BertPreTrainedModel):
+    """Predicts the next character of a run, among those that fit its key.
+
+        model = PinyinInputModel.from_bert("google-bert/bert-base-chinese")
+        model = PinyinInputModel.from_tokenizer(tokenizer, hidden_size=128, num_hidden_layers=2, ...)
+
+    It reads `[CLS] prefix chosen [MASK] ... suffix [SEP]`, with a mask for each character still to come, and adds an
+    embedding of its key to each place of the run. That embedding starts at zero, so a model made from BERT starts as
+    BERT itself, held to the characters that fit.
+    """
+
+    _tied_weights_keys: ClassVar[dict[str, str]] = {
+        "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    }
+    _keys_to_ignore_on_load_unexpected: ClassVar[list[str]] = ["pooler", "seq_relationship"]
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__(config)
+        self.bert = BertModel(config, add_pooling_layer=False)
+        self.cls = BertOnlyMLMHead(config)
+        self.key_embeddings = torch.nn.Embedding(len(KEYS), config.hidden_size)
+        self.register_buffer("fits", torch.zeros(len(KEYS), config.vocab_size, dtype=torch.bool))
+        self.register_buffer("keys_trained", torch.zeros(len(KEYS), dtype=torch.int64))  # How often each was typed.
+        self.post_init()
+
+    @classmethod
+    def from_bert(cls, name: str, tokenizer: Any = None, phrases: Phrases | None = None) -> Self:
+        model = cls.from_pretrained(name)
+        model.use_tokenizer(tokenizer or load_tokenizer(name), phrases)
+        return model
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Any, phrases: Phrases | None = None, **settings: Any) -> Self:
+        """Fresh weights. `settings` go to `BertConfig`."""
+        model = cls.from_config(BertConfig(vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id, **settings))
+        model.use_tokenizer(tokenizer, phrases)
+        return model
+
+    @classmethod
+    def from_config(cls, config: BertConfig, dtype: torch.dtype = torch.float32) -> Self:
+        """Fresh weights count positions from the cursor: the neighbours are then always in the same places."""
+        config.cursor_position = config.max_position_embeddings // 2
+        return cls(config).to(dtype)
+
+    def use_tokenizer(self, tokenizer: Any, phrases: Phrases | None = None) -> None:
+        """Learn which tokens fit which keys. It is saved with the weights."""
+        alphabet = Alphabet(tokenizer)
+        if len(alphabet.tokens) > self.config.vocab_size:
+            raise InputError("The tokenizer has ids beyond the model's vocabulary. Use the model's own tokenizer.")
+        fits = torch.from_numpy(alphabet.fits(checked_phrases(phrases))).to(self.device)
+        known = self.fits if hasattr(self.config, "mask_token_id") else self.fits[:, :0]
+        self.fits = F.pad(fits, (0, self.config.vocab_size - fits.shape[1]))
+        self.fits[:, : known.shape[1]] |= known
+        self.config.update({"mask_token_id": alphabet.mask, "sep_token_id": alphabet.end, "pad_token_id": alphabet.pad})
+
+    def trained_modes(self) -> dict[str, bool]:
+        """Whether training has shown it syllables in full, and abbreviations. Both are true of an untrained model."""
+        seen = {key for key, count in zip(KEYS, self.keys_trained.tolist(), strict=True) if key and count}
+        return {mode: not seen or not seen.isdisjoint(keys) for mode, keys in MODES.items()}
+
+    def get_output_embeddings(self) -> torch.nn.Module:
+        return self.cls.predictions.decoder
+
+    def set_output_embeddings(self, embeddings: Any) -> None:
+        self.cls.predictions.decoder, self.cls.predictions.bias = embeddings, embeddings.bias
+
+    @torch.no_grad()
+    def _init_weights(self, module: torch.nn.Module) -> None:
+        if module is self.key_embeddings:
+            init.zeros_(self.key_embeddings.weight)
+        elif module is self:
+            init.zeros_(self.fits)
+            init.zeros_(self.keys_trained)
+        else:
+            super()._init_weights(module)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        token_type_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        pinyin_ids: torch.Tensor,
+        history_slot_ids: torch.Tensor,
+        labels: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | None = None,
+        **unused: Any,
+    ) -> MaskedLMOutput:
+        """Takes what `DataCollatorForPinyin` makes. The logits have one row for each sample."""
+        config = self.config
+        if not hasattr(config, "mask_token_id"):
+            raise InputError("This model does not know its tokenizer yet. Call model.use_tokenizer(tokenizer).")
+        if pinyin_ids.shape[1] != SLOTS:
+            raise InputError(
+                f"pinyin_ids has {pinyin_ids.shape[1]} columns. It needs one key for each of {SLOTS} slots."
+            )
+        chosen = history_slot_ids != config.pad_token_id
+        run = torch.where(chosen, history_slot_ids, config.mask_token_id)
+        before = ((token_type_ids == 0) & (attention_mask != 0) & (input_ids != config.sep_token_id)).long()
+        after = token_type_ids * attention_mask
+
+        # Line up the three parts, each with its padding, and sort what is real to the front.
+        real = torch.cat([before, (pinyin_ids != 0).long(), after], dim=1)
+        order = real.argsort(dim=1, descending=True, stable=True)[:, : int(real.sum(1).max())]
+        ids = torch.cat([input_ids, run, input_ids], dim=1).gather(1, order)
+        keys = F.pad(pinyin_ids, (input_ids.shape[1],) * 2).gather(1, order)
+        cursor = before.sum(1) + chosen.sum(1)
+        positions = torch.arange(order.shape[1], device=ids.device).expand_as(ids)
+        if getattr(config, "cursor_position", None) is not None:
+            positions = (positions - cursor[:, None] + config.cursor_position).clamp(
+                0, config.max_position_embeddings - 1
+            )
+        elif order.shape[1] > config.max_position_embeddings:
+            raise InputError(f"A row needs {order.shape[1]} positions, more than the model has. Lower max_context.")
+
+        embeddings = self.get_input_embeddings()(ids) + self.key_embeddings(keys) * (keys != 0)[..., None]
+        hidden = self.bert(inputs_embeds=embeddings, attention_mask=real.gather(1, order), position_ids=positions)[0]
+        rows = torch.arange(len(ids), device=ids.device)
+        key = keys[rows, cursor]
+        allowed = self.fits[key]
+        if self.training:
+            self.keys_trained.index_add_(0, key, torch.ones_like(key))
+        if labels is not None:
+            allowed[rows, labels.clamp(min=0)] = True  # Whatever the dictionaries say of it.
+        logits = self.cls(hidden[rows, cursor]).masked_fill(~allowed, _UNFIT)
+        if labels is None:
+            return MaskedLMOutput(logits=logits)
+        count = (labels >= 0).sum() if num_items_in_batch is None else num_items_in_batch
+        return MaskedLMOutput(loss=F.cross_entropy(logits.float(), labels, reduction="sum") / count, logits=logits)

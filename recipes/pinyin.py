@@ -1,0 +1,91 @@
+"""Train a pinyin input method on plain Chinese text. Then type with it: hf-pretrain ime out
+
+accelerate launch recipes/pinyin.py --train_file corpus.jsonl --output_dir out
+accelerate launch recipes/pinyin.py --train_file corpus.jsonl --model_name_or_path google-bert/bert-base-chinese
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from transformers import BertConfig
+
+from hf_pretrain import (
+    DataCollatorForPinyin,
+    InputMethod,
+    PinyinInputDataset,
+    PinyinInputModel,
+    Recipe,
+    RecipeArguments,
+    evaluate_typing,
+    flag,
+)
+
+
+@dataclass
+class PinyinArguments(RecipeArguments):
+    py_style_weight: list[float] = field(
+        default_factory=lambda: [90, 2, 1], metadata={"help": "Weights of typing zhong, zh and z."}
+    )
+    abbreviated_share: float = flag(0.1, "The share of the runs that are abbreviated throughout.")
+    phrases: list[str] | None = flag(None, "Readings of your own, each like '单田芳=shan tian fang'.")
+    eval_runs: int = flag(200, "How many held-out runs to type at the end, for P@1, P@5 and P@10.")
+
+    demo: ClassVar[dict[str, Any]] = {"max_steps": 600}
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Rows are short and have one label each, so batches are larger and the nearest context counts most."""
+        values = super().defaults(given)
+        if given.get("model_name_or_path"):
+            return values | {"max_length": 72, "per_device_train_batch_size": 32, "learning_rate": 2e-5}
+        length = {"tiny": 24, "small": 40}.get(values["model_size"], 72)
+        return values | {
+            "max_length": length,
+            "per_device_train_batch_size": 256,
+            "vocab_size": 8000,
+            "max_eval_samples": 2048,
+        }
+
+
+def pypinyin_phrases() -> Iterable[str]:
+    from pypinyin.phrases_dict import phrases_dict
+
+    return phrases_dict
+
+
+def bert_config(args: PinyinArguments) -> BertConfig:
+    width, layers, heads = args.shape
+    return BertConfig(
+        hidden_size=width, num_hidden_layers=layers, num_attention_heads=heads, intermediate_size=4 * width
+    )
+
+
+def main() -> None:
+    with Recipe(PinyinArguments, built_in=pypinyin_phrases) as recipe:
+        args = recipe.args
+        tokenizer = recipe.load_tokenizer(kind="wordpiece")
+        phrases = dict(entry.partition("=")[::2] for entry in args.phrases or [])
+        collator = DataCollatorForPinyin(tokenizer, pad_to_multiple_of=args.pad_to_multiple_of)
+        model = recipe.load_model(PinyinInputModel, collator, lambda: bert_config(args))
+        model.use_tokenizer(tokenizer, phrases)
+        model.config.max_context = (args.max_length - 10) // 2  # Beside [CLS], [SEP] and a run of up to 8.
+
+        typing: dict[str, Any] = {"abbreviated_share": args.abbreviated_share, "max_context": model.config.max_context}
+        typing |= {"phrases": phrases, "hold_out_every": max(round(1 / args.validation_share), 2)}
+
+        def datasets(sources: list[Any], part: Any) -> list[PinyinInputDataset]:
+            return [PinyinInputDataset(one, tokenizer, args.py_style_weight, part=part, **typing) for one in sources]
+
+        validation = recipe.validation_sources
+        train = datasets(recipe.sources, "all" if validation else "train")
+        held_out = datasets(validation, "all") if validation else datasets(recipe.sources, "held_out")
+
+        def precision() -> dict[str, float]:
+            return evaluate_typing(InputMethod(model, tokenizer), train, held_out, args.eval_runs)
+
+        recipe.train(model, collator, *recipe.streams(train, held_out), final_metrics=precision)
+
+
+if __name__ == "__main__":
+    main()
