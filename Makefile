@@ -14,7 +14,7 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 stress: .venv/.ready  ## Kill runs 50 times, and compare them with runs that were left alone.
 	HF_PRETRAIN_KILLS=50 $(BIN)/pytest -s tests/recipes/test_kills.py

@@ -114,6 +114,4 @@ def run(bench: Bench) -> None:
         ([name, f"{one.seconds:.0f}", f"{one.loss:.3f}", f"{one.wrong_source:.2f}"] for name, one in rows.items()),
     )
     reached = "reach" if ladder[-1].loss <= baseline.loss else "do not reach"
-    print(
-        f"\nThe defaults {reached} the baseline's loss in {seconds:.0f} s: {seconds / baseline.seconds:.2f} of its time."
-    )
+    print(f"\nThe defaults {reached} that loss in {seconds:.0f} s: {seconds / baseline.seconds:.2f} of the time.")

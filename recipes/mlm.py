@@ -35,8 +35,9 @@ def main() -> None:
     with Recipe(MlmArguments) as recipe:
         args = recipe.args
         tokenizer = recipe.load_tokenizer()
-        noise = {"mlm_probability": args.mlm_probability, "max_ngram": args.max_ngram}
-        collator = DataCollatorForWholeWordMLM(tokenizer, **noise | recipe.collator_options)
+        collator = DataCollatorForWholeWordMLM(
+            tokenizer, mlm_probability=args.mlm_probability, max_ngram=args.max_ngram, **recipe.collator_options
+        )
         model = recipe.load_model(AutoModelForMaskedLM, collator, lambda: encoder_config(args, collator.pad_id))
         recipe.train(model, collator, *recipe.load_windows(collator, "sentences"))
 

@@ -27,11 +27,15 @@ def main() -> None:
     with Recipe(T5Arguments) as recipe:
         args = recipe.args
         tokenizer = recipe.load_tokenizer(sentinels=True)
-        spans = {"noise_density": args.noise_density, "mean_span_length": args.mean_span_length}
         collator = (
             DataCollatorForUL2(tokenizer, **recipe.collator_options)
             if args.objective == "ul2"
-            else DataCollatorForSpanCorruption(tokenizer, **spans | recipe.collator_options)
+            else DataCollatorForSpanCorruption(
+                tokenizer,
+                noise_density=args.noise_density,
+                mean_span_length=args.mean_span_length,
+                **recipe.collator_options,
+            )
         )
         model = recipe.load_model(AutoModelForSeq2SeqLM, collator, lambda: t5_config(args))
         # The windows are longer than max_length, by just what the corruption takes out.

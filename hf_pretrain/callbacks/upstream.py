@@ -48,6 +48,8 @@ def isolate_loader_seed(loader: Any) -> None:
 class OpenTrainer(Trainer):
     """The stock Trainer, with its checkpoint writing opened up for a subclass and its own uploads switched off."""
 
+    optimizer: Any
+    lr_scheduler: Any
     _checkpoint_root: Path | None = None
 
     def save_checkpoint(self) -> None:

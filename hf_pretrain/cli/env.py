@@ -11,7 +11,10 @@ import torch
 from .. import __version__
 from ..data.workers import available_cores
 
-_PACKAGES = "torch transformers accelerate datasets tokenizers huggingface_hub numba numpy pyarrow rjieba pypinyin tokie evaluate wandb mlflow deepspeed"
+_PACKAGES = (
+    "torch transformers accelerate datasets tokenizers huggingface_hub numba numpy pyarrow rjieba pypinyin tokie "
+    "evaluate wandb mlflow deepspeed"
+)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -27,9 +27,8 @@ def run(args: argparse.Namespace) -> None:
 
     documents = range(0, len(corpus), -(-len(corpus) // _MEASURED_DOCUMENTS))
     lengths = np.array([corpus.document_start(one + 1) - corpus.document_start(one) for one in documents])
-    print(
-        f"\nLengths of {len(lengths):,} documents: shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
-    )
+    shortest, median, longest = (f"{value:,.0f}" for value in np.percentile(lengths, [0, 50, 100]))
+    print(f"\nLengths of {len(lengths):,} documents: shortest {shortest}, median {median}, longest {longest}")
     counts = np.bincount(np.frexp(lengths)[1])
     for bits in range(int(np.flatnonzero(counts)[0]), len(counts)):
         bar = "█" * -(-40 * counts[bits] // counts.max())
@@ -53,12 +52,13 @@ def _facts(corpus: TokenCorpus, tokenizer: Any) -> dict[str, str]:
     }
     if manifests := list(corpus.manifests.values()):
         skipped = {reason: sum(one["skipped"][reason] for one in manifests) for reason in ("empty", "broken")}
+        unknown = sum(one["unknown_tokens"] for one in manifests) / corpus.num_tokens
         characters = " ".join(itertools.islice(manifests[0]["unknown_characters"], 12))
         return facts | {
             "Sources": printable(", ".join(manifests[0]["sources"][:8])),
             "Tokenizer": f"{manifests[0]['tokenizer']['name']} ({manifests[0]['tokenizer']['size']:,} tokens)",
             "Skipped": ", ".join(f"{count:,} {reason}" for reason, count in skipped.items()),
-            "Unknown": f"{sum(one['unknown_tokens'] for one in manifests) / corpus.num_tokens:.2%}  {printable(characters)}",
+            "Unknown": f"{unknown:.2%}  {printable(characters)}",
         }
     if not tokenizer:
         return facts | {"Unknown": "pass --tokenizer to measure this, and to read the documents"}

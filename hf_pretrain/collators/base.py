@@ -234,6 +234,6 @@ def whole_batch(rows: Sequence[Any], view: type, size: Callable[[Any], int]) -> 
     if type(first) is not view or size(whole := first.rows) != len(rows):
         return None
     for index, row in enumerate(rows):
-        if type(row) is not view or row.rows is not whole or row.index != index:
+        if row.__class__ is not view or row.rows is not whole or row.index != index:
             return None
     return whole

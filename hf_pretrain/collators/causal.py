@@ -62,7 +62,7 @@ class DataCollatorForCausalLM(Collator):
                 rows.tokens[1:] != self.vocabulary.separator
             )
             first = pad_rows(starts.astype(np.int64), rows.edges, nothing, nothing, width, 0).astype(bool)
-            columns = np.arange(width)
+            first[:, 0], columns = True, np.arange(width)
             labels[first] = IGNORED  # The last token of one document would predict it.
             batch["position_ids"] = torch.from_numpy(columns - np.maximum.accumulate(first * columns, axis=1))
             del batch[

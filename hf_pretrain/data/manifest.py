@@ -23,7 +23,9 @@ def part_name(index: int, count: int) -> str:
 
 def is_prepared(folder: Path) -> bool:
     """Whether `prepare` has written to `folder`, finished or not."""
-    return (folder / WORK_FOLDER).exists() or bool(_parts(folder)) or any(folder.glob("shard-*.boundaries"))
+    if (folder / WORK_FOLDER).exists() or _parts(folder) or any(folder.glob("shard-*.boundaries")):
+        return True
+    return (folder / MANIFEST).exists() and (folder / "shard-00000.idx").exists()
 
 
 def read_manifests(folder: Path) -> dict[Path, dict[str, Any]]:

@@ -24,7 +24,8 @@ class Rows:
         languages: Sequence[str | None] | None = None,
     ) -> None:
         self.tokens, self.edges, self._boundaries, self.segmented = tokens, edges, boundaries, segmented
-        self.keys, self.languages = keys, languages
+        self.keys: Any = keys  # One for each row. A collator makes them up where there are none.
+        self.languages = languages
 
     def __len__(self) -> int:
         return len(self.edges) - 1

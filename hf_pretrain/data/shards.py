@@ -38,6 +38,16 @@ class ShardWriter:
         self.shards: list[dict[str, Any]] = read_json(self._journal) if self._journal.exists() else []
         self._begin()
 
+    def _begin(self) -> None:
+        self._name = f"shard-{len(self.shards):05d}"
+        for path in self.folder.glob(f"{self._name}.*"):
+            path.unlink()
+        self._hash = xxhash.xxh3_128()
+        self._lengths: list[np.ndarray] = []
+        self._unpacked = np.empty(0, np.uint8)
+        self._counts = collections.Counter[str]()
+        self._characters = collections.Counter[str]()
+
     def write(self, batch: Encoded) -> None:
         data = batch.tokens.tobytes()
         levels = np.concatenate([self._unpacked, batch.levels])
@@ -71,16 +81,6 @@ class ShardWriter:
         )
         write_json(self._journal, self.shards)
         self._begin()
-
-    def _begin(self) -> None:
-        self._name = f"shard-{len(self.shards):05d}"
-        for path in self.folder.glob(f"{self._name}.*"):
-            path.unlink()
-        self._hash = xxhash.xxh3_128()
-        self._lengths: list[np.ndarray] = []
-        self._unpacked = np.empty(0, np.uint8)
-        self._counts = collections.Counter[str]()
-        self._characters = collections.Counter[str]()
 
     def _append(self, suffix: str, data: bytes) -> None:
         with (self.folder / f"{self._name}{suffix}").open("ab") as file:

@@ -152,7 +152,8 @@ def _size(value: Any) -> int:
         if "attention_mask" in value:
             return int(np.count_nonzero(value["attention_mask"]))
         return _size(value["input_ids"]) if "input_ids" in value else max(map(_size, value.values()), default=0)
-    return len(value) if isinstance(value, str | list) or getattr(value, "ndim", 0) else 0
+    dimensions = getattr(value, "ndim", 0)
+    return len(value) if dimensions or isinstance(value, str | list) else 0
 
 
 def _is_list_of_datasets(value: Any) -> bool:

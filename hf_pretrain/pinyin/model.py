@@ -29,6 +29,7 @@ class PinyinInputModel(BertPreTrainedModel):
     BERT itself, held to the characters that fit.
     """
 
+    fits: torch.Tensor
     _tied_weights_keys: ClassVar[dict[str, str]] = {
         "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
         "cls.predictions.decoder.bias": "cls.predictions.bias",

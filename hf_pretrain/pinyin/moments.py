@@ -74,7 +74,8 @@ class Moment(Mapping[str, Any]):
         return len(self._FIELDS.split())
 
     def __repr__(self) -> str:
-        return f"Moment({self['prefix']!r} [{self.history}|{self.run[len(self.history) :]}] {self['suffix']!r}, {self['pinyin']})"
+        run = f"{self.history}|{self.run[len(self.history) :]}"
+        return f"Moment({self['prefix']!r} [{run}] {self['suffix']!r}, {self['pinyin']})"
 
     @property
     def run(self) -> str:

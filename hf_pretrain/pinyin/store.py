@@ -111,8 +111,8 @@ def _write(folder: Path, texts: Iterable[str], alphabet: Alphabet, phrases: Mapp
                 file.write(values.tobytes())
                 state.update(values.tobytes())
     labels = 0
-    with (folder / "marks").open("rb") as marks_file, (folder / "counts").open("wb") as counts_file:
-        while len(marks := np.frombuffer(marks_file.read(BLOCK << 13), "<u2")):
+    with (folder / "marks").open("rb") as written, (folder / "counts").open("wb") as counts_file:
+        while len(marks := np.frombuffer(written.read(BLOCK << 13), "<u2")):
             per_block = np.add.reduceat(marks & READING != 0, np.arange(0, len(marks), BLOCK), dtype=np.int64)
             counts_file.write((labels + np.cumsum(per_block) - per_block).astype("<i8").tobytes())
             labels += int(per_block.sum())

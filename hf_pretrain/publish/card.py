@@ -38,10 +38,7 @@ def write_card(folder: Path, args: Any = None, collator: Any = None, data: Seque
     """Write `README.md` and `loss.png` from the model, the state and the results in `folder`. `data` has no paths."""
     config = read_json(folder / "config.json")
     history = read_history(folder)
-    state, results = (
-        read_json(path) if path.exists() else {}
-        for path in (folder / "trainer_state.json", folder / "eval_results.json")
-    )
+    state, results = _optional(folder / "trainer_state.json"), _optional(folder / "eval_results.json")
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     task, usage = _usage(architecture, config, folder)
     lines = [
@@ -79,6 +76,10 @@ def write_card(folder: Path, args: Any = None, collator: Any = None, data: Seque
         draw({"run": history}, folder / "loss.png")
         lines += ["![Loss and accuracy during training](loss.png)", ""]
     (folder / "README.md").write_text("\n".join(lines + _table("Settings", settings)), encoding="utf-8")
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def _usage(architecture: str, config: dict[str, Any], folder: Path) -> tuple[str | None, str]:

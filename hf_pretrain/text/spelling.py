@@ -162,6 +162,9 @@ def _spell(
             contraction = mark == _APOSTROPHE and plain and LOWER <= before <= UPPER
             if decimal or contraction or (mark == _QUOTE and quoting):
                 first += 1
+        if wordpiece and spellings[first] == _QUOTE and not quoting:
+            out[end] = _BLANK
+            end += 1
         quoting ^= spellings[last - 1] == _QUOTE
         for j in range(first, last):
             out[end] = spellings[j]

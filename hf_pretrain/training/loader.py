@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -44,7 +44,7 @@ class StepSampler:
 def train_loader(stream: SampleStream, collator: Any, args: Any) -> torch.utils.data.DataLoader[Any]:
     """It is already sharded: do not pass it to `accelerator.prepare`."""
     return torch.utils.data.DataLoader(
-        stream,
+        cast(Any, stream),
         batch_sampler=StepSampler(stream, args),
         collate_fn=collator,
         num_workers=args.dataloader_num_workers,

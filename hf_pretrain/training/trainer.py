@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import TrainerCallback
@@ -114,7 +114,7 @@ class PretrainTrainer(OpenTrainer):
         if self.lr_scheduler is None or isinstance(self.lr_scheduler, Scheduler):
             schedule = Schedule.of(self.args, num_training_steps)
             self.lr_scheduler = schedule and Scheduler(optimizer or self.optimizer, schedule)
-            self.keeper.milestone = schedule and schedule.plateau_end
+            self.keeper.milestone = schedule.plateau_end if schedule else None
         return super().create_scheduler(num_training_steps, optimizer)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -124,7 +124,7 @@ class PretrainTrainer(OpenTrainer):
         if not _is_map_style(dataset):
             return super().get_eval_dataloader(dataset)
         stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
-        return torch.utils.data.DataLoader(stream, self.args.eval_batch_size, collate_fn=self._collate)
+        return torch.utils.data.DataLoader(cast(Any, stream), self.args.eval_batch_size, collate_fn=self._collate)
 
     def evaluation_loop(
         self,

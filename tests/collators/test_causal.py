@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+
+from hf_pretrain import DataCollatorForCausalLM as Causal
+from hf_pretrain import InputError, MemmapDataset, PretrainTrainer
+from hf_pretrain.data.megatron import index_bytes
+
+from ..parts import arguments, counting_tokenizer, make_model
+
+TOKENIZER, END = counting_tokenizer(300), 3
+
+
+def test_labels_are_the_inputs_for_the_model_to_shift():
+    batch = Causal(TOKENIZER)([{"input_ids": [200, 201, END, 202]}, {"input_ids": [203, END]}])
+    assert batch["labels"].tolist() == [[200, 201, END, 202], [203, END, -100, -100]]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_an_isolated_document_is_as_if_alone(kind, attention):
+    model = make_model(kind, TOKENIZER, attn_implementation=attention).eval()
+    batch = Causal(TOKENIZER, isolate_documents=True)(
+        [{"input_ids": [*first, END, 210, 211, 212]} for first in ([200, 201], [250, 251])]
+    )
+    assert batch.pop("labels")[0].tolist() == [-100, 201, END, -100, 211, 212]
+    alone = model(torch.tensor([[210, 211, 212]])).logits
+    torch.testing.assert_close(model(**batch, use_cache=False).logits[:, 3:], alone.expand(2, -1, -1))
+
+
+def test_documents_with_no_end_token_are_isolated_by_their_index(tmp_path):
+    np.arange(200, 205, dtype="<u2").tofile(tmp_path / "a.bin")
+    (tmp_path / "a.idx").write_bytes(index_bytes(np.array([3, 2]), "<u2"))
+    assert Causal(TOKENIZER, isolate_documents=True)([MemmapDataset(tmp_path, 5)[0]])["position_ids"].tolist() == [
+        [0, 1, 2, 0, 1]
+    ]
+
+
+def test_a_model_that_cannot_isolate_is_refused(tmp_path):
+    collator = Causal(TOKENIZER, 16, isolate_documents=True)
+    PretrainTrainer(make_model("llama", TOKENIZER), arguments(tmp_path), collator)
+    with pytest.raises(InputError, match="cross the edges"):
+        PretrainTrainer(make_model("bloom", TOKENIZER), arguments(tmp_path), collator)

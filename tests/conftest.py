@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Child processes inherit these: no tracker or client may reach the network or look at the machine.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true",
+    WANDB_X_DISABLE_MACHINE_INFO="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+    PYTHONPATH=str(Path(__file__).parents[1]),
+)
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    root = tmp_path_factory.getbasetemp()
+    os.environ["HF_PRETRAIN_CACHE"] = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def needs_gpus(request):
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.device_count() < (wanted := request.node.get_closest_marker("gpu").kwargs.get("count", 1)):
+            pytest.skip(f"needs {wanted} CUDA device(s)")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("HF_PRETRAIN_TEST_DATA"):
+        pytest.skip("HF_PRETRAIN_TEST_DATA does not name a folder of real text")
+    return Path(os.environ["HF_PRETRAIN_TEST_DATA"])
+
+
+@pytest.fixture(params=["wordpiece", "bpe", "unigram"])
+def tokenizer(request):
+    from .parts import make_tokenizer
+
+    return make_tokenizer(request.param)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    from .parts import documents, write_jsonl
+
+    return write_jsonl(tmp_path_factory.mktemp("text") / "text.jsonl", documents(240))
+
+
+@pytest.fixture(scope="session")
+def corpus(text_file):
+    from hf_pretrain import prepare
+
+    from .parts import make_tokenizer
+
+    return prepare(text_file, text_file.parent / "corpus", make_tokenizer("wordpiece"))

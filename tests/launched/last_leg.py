@@ -1,0 +1,16 @@
+import json
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from hf_pretrain.callbacks.ranks import rank
+from tests.launched.scenarios import elastic
+from tests.parts import arguments
+
+root = Path(sys.argv[1])
+arguments(root)
+found = elastic(root / "elastic")
+if rank() == 0:
+    (root / "last.json").write_text(json.dumps(found))
+dist.destroy_process_group()

@@ -1,0 +1,122 @@
+import io
+
+import pytest
+import torch
+import transformers as tf
+
+import hf_pretrain as hp
+from hf_pretrain.cli import main
+from hf_pretrain.text.tokenizers import train_tokenizer
+
+from ..parts import CHINESE, arguments, from_hub, make_model
+
+TEXTS = [*CHINESE, "他受到表扬，知道策略。", "她的妈妈来了。"]
+TOKENIZER = train_tokenizer(TEXTS, 500, "wordpiece")
+pytestmark = pytest.mark.xdist_group("typing")
+
+
+def train(folder, steps, **settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    model = hp.PinyinInputModel.from_tokenizer(TOKENIZER, initializer_range=0.1, **sizes)
+    data = hp.PinyinInputDataset([TEXTS], TOKENIZER, max_context=6, **settings)
+    args = arguments(folder, max_steps=steps, per_device_train_batch_size=64, logging_steps=100)
+    (trainer := hp.PretrainTrainer(model, args, hp.DataCollatorForPinyin(TOKENIZER), data)).train()
+    trainer.save_model()
+    return hp.InputMethod.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("pinyin")
+
+
+@pytest.fixture(scope="module")
+def ime(folder):
+    return train(folder, 150, abbreviated_share=0.4)
+
+
+def texts(ime, keys, **settings):
+    return [text for text, _ in ime.candidates(keys, **settings)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("nihao", "你好"),
+        ("NI HAO", "你好"),
+        ("xi'an", "西安"),
+        ("zg", "中国"),
+        ("zhongg", "中国"),
+        ("yinha", "银行"),
+        ("nüshi", "女士"),
+        ("celue", "策略"),
+    ],
+)
+def test_keys_as_people_type_them(ime, keys, expected):
+    found = ime.candidates(keys)
+    assert expected in [text for text, _ in found[:2]]
+    assert [score for _, score in found] == sorted((score for _, score in found), reverse=True)
+
+
+def test_only_what_fits_comes_back(ime):
+    assert {"先", "西安"} <= set(texts(ime, "xian")) and "先" not in texts(ime, "xi'an")
+    assert set(texts(ime, "dao")) >= {"到", "道"} and "受" not in texts(ime, "dao", k=100)
+    assert texts(ime, "lv'") == ["绿"] and texts(ime, "lu'") == ["路"]
+    assert [ime.candidates(keys) for keys in ("", "iii", "n1", "你", "'", "zuan'")] == [[]] * 6
+    for keys in ("ni" * 9, "a" * 10**6):
+        with pytest.raises(hp.InputError, match="more than 8 syllables"):
+            ime.candidates(keys)
+
+
+def test_context_decides(ime):
+    assert (texts(ime, "ta", suffix="的妈妈")[0], texts(ime, "ta", suffix="先去了")[0]) == ("她", "他")
+
+
+def test_precision_beats_the_baseline_on_what_it_has_learnt(ime):
+    data = [hp.PinyinInputDataset([TEXTS], TOKENIZER, max_context=6)]
+    results = hp.evaluate_typing(ime, data, data, runs=30)
+    assert len(results) == 12 and results["eval_p_at_10_full"] >= results["eval_p_at_1_full"] >= 0.8
+    assert results["eval_p_at_1_abbreviated"] > results["eval_baseline_p_at_1_abbreviated"] + 0.3
+
+
+def test_the_gold_character_is_always_allowed(ime):
+    batch = hp.DataCollatorForPinyin(TOKENIZER)([hp.PinyinInputDataset([["到"]], TOKENIZER)[0]])
+    assert ime.model(**batch | {"labels": torch.tensor(TOKENIZER.convert_tokens_to_ids(["受"]))}).loss < 30
+
+
+def test_the_mode_is_saved_and_a_mismatch_warns(tmp_path, caplog):
+    abbreviated = train(tmp_path, 1, py_style_weight=(0, 1, 1))
+    abbreviated.candidates("zg")
+    assert "never trained" not in caplog.text
+    abbreviated.candidates("nihao")
+    assert "never trained on full pinyin" in caplog.text
+
+
+def test_the_prompt_carries_the_chosen_text_on(ime, folder, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("nihao\n99\n1\n,\niii\nzhongguo\n\nxian\n/back\n"))
+    main(["ime", str(folder)])
+    output = capsys.readouterr().out
+    assert (
+        "1 你好" in output and "你好，中国> " in output and "Nothing fits" in output and output.endswith("\n你好，中\n")
+    )
+
+
+def test_a_model_made_from_bert_starts_as_that_bert(tmp_path):
+    (bert := make_model("bert", TOKENIZER).eval()).save_pretrained(tmp_path)
+    model = hp.PinyinInputModel.from_bert(tmp_path, TOKENIZER)
+    rows = hp.PinyinInputDataset([TEXTS], TOKENIZER).__getitems__(range(0, 60, 6))
+    for row, logits in zip(rows, model(**hp.DataCollatorForPinyin(TOKENIZER)(rows)).logits, strict=True):
+        ids = TOKENIZER(
+            row["prefix"] + row.history + "[MASK]" * (len(row.run) - len(row.history)) + row["suffix"],
+            return_tensors="pt",
+        )
+        expected, fits = bert(**ids).logits[ids.input_ids == TOKENIZER.mask_token_id][0], logits > -1000
+        assert fits[row["label"]] and fits.sum() < 20
+        torch.testing.assert_close(logits[fits], expected[fits], atol=1e-5, rtol=0)
+
+
+def test_bert_base_chinese_types_with_no_training():
+    name = "google-bert/bert-base-chinese"
+    ime = hp.InputMethod(hp.PinyinInputModel.from_bert(name, tokenizer := from_hub(tf.AutoTokenizer, name)), tokenizer)
+    assert texts(ime, "yinhang", prefix="他去", suffix="取钱。", k=1) == ["银行"]

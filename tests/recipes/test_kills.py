@@ -1,0 +1,70 @@
+"""Kill launched runs at random moments, saves included. `make stress` sets HF_PRETRAIN_KILLS=50 for each kind of loop."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+
+import pytest
+
+from hf_pretrain import latest_checkpoint
+
+from ..launching import command, final_weights, flags, history, kill_tree, launch, run_recipe, started, wait_until
+
+KILLS = int(os.environ.get("HF_PRETRAIN_KILLS", 0))
+CASES = [(script, processes) for script in ("bart", "accelerate_loop") for processes in (1, 2)]
+
+
+def course(folder):
+    """Each step's tokens and loss, which a lost or repeated sample would change."""
+    return [
+        (line["step"], line["tokens_seen"], line["loss"] if "loss_median" in line else 0)
+        for line in history(folder)
+        if "loss" in line
+    ]
+
+
+def last_step(folder):
+    return max((int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*")), default=0)
+
+
+@pytest.mark.parametrize(("script", "processes"), CASES if KILLS else CASES[1:3])
+def test_a_killed_run_ends_with_the_same_weights(script, processes, text_file, tmp_path):
+    kills, chance = KILLS // 2 or 2, random.Random(processes)
+    steps = 5 * kills + 2
+    settings = f"--max_steps {steps} --save_steps 2 --save_total_limit 1 --logging_steps 1 --dropout 0.1 --dataloader_num_workers 1"
+    whole, killed = (flags(text_file, tmp_path / name, settings) for name in ("whole", "killed"))
+    launch(f"recipes/{script}.py", whole, processes)
+
+    folder, in_saves = tmp_path / "killed", 0
+    for kill in range(kills):
+        before, launched = last_step(folder), time.time()
+        with started(command(f"recipes/{script}.py", killed, processes)) as process:
+            log = folder / "metrics.jsonl"
+            wait_until(lambda: log.exists() and log.stat().st_mtime > launched, process)  # noqa: B023
+            target = before + chance.randint(0, 3)
+            wait_until(lambda: len(course(folder)) >= target, process)  # noqa: B023
+            if kill % 2:
+                wait_until(lambda: (staging := folder / ".staging").exists() and any(os.scandir(staging)), process)
+            time.sleep(chance.uniform(0, 0.04))
+            kill_tree(process)
+        in_saves += (folder / ".staging").exists()
+        assert not last_step(folder) or latest_checkpoint(folder).endswith(f"-{last_step(folder)}")
+    launch(f"recipes/{script}.py", killed, processes)
+
+    print(f"\n{script} on {processes} process(es): {kills} kills, {in_saves} of them left a save unfinished")
+    assert final_weights(folder) == final_weights(tmp_path / "whole")
+    assert course(folder) == course(tmp_path / "whole") and len(course(folder)) == steps
+
+
+def test_sigterm_to_the_launcher_saves_although_it_reaches_the_workers_too(text_file, tmp_path):
+    words = flags(text_file, tmp_path, "--max_steps 100000 --logging_steps 1 --dataloader_num_workers 2")
+    with started(command("recipes/bart.py", words), output=subprocess.DEVNULL) as process:
+        wait_until(lambda: history(tmp_path), process)
+        assert run_recipe("bart", words) == 2  # Meanwhile, a second run on the folder is refused.
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) != 0
+    assert latest_checkpoint(tmp_path).endswith(f"-{history(tmp_path)[-1]['step']}")
+    assert json.loads((tmp_path / "status.json").read_text()) == {"status": "stopped", "reason": "SIGTERM"}

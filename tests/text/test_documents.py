@@ -1,0 +1,176 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tracemalloc
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from hf_pretrain import InputError
+from hf_pretrain.text.documents import Documents, HubDataset
+from hf_pretrain.text.records import MAX_DOCUMENT_CHARS, ReadOptions
+
+TEXTS = ["今天天气很好，我们一起去公园散步。", 'He said, "wait; please".', "学习语言需要时间和耐心。"]
+TRADITIONAL = ["今天天氣很好，我們一起去公園散步。", "學習語言需要時間和耐心。"]
+
+
+def read(source, **options):
+    return list(Documents(source, ReadOptions(**options)))
+
+
+def jsonl(key="text", **more):
+    return "".join(json.dumps({**more, key: text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def table(delimiter=",", header=("id", "text")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([header, *enumerate(TEXTS)])
+    return out.getvalue()
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+PLAIN = "\n".join(TEXTS)
+ROWS = [{"text": text} for text in TEXTS]
+SAME = {
+    "plain.txt": PLAIN.encode(),
+    "bom crlf.TXT": PLAIN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "old mac.txt": PLAIN.replace("\n", "\r").encode(),
+    "语料 [1] (copy).txt": PLAIN.encode("utf-16"),
+    "no-mark.txt": PLAIN.encode("utf-16-be"),
+    "gb.txt": PLAIN.encode("gb18030"),
+    "a.jsonl": jsonl().encode(),
+    "nulls.jsonl": ('{"text": null}\n\n{"text": " "}\n{"text": NaN}\n' + jsonl()).encode(),
+    "capital.jsonl": jsonl("Text").encode(),
+    "content.jsonl": jsonl("content", id="a1", score=3).encode(),
+    "lines.json": jsonl().encode(),
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "array.jsonl": json.dumps(ROWS).encode(),
+    "a.jsonl.gz": gzip.compress(jsonl().encode()),
+    "a.jsonl.bz2": bz2.compress(jsonl().encode()),
+    "a.JSONL.XZ": lzma.compress(jsonl().encode()),
+    "frames.txt.zst": zstd(PLAIN.encode()[:20]) + zstd(PLAIN.encode()[20:]),
+    "a.csv": table().encode(),
+    "semicolons.csv": table(";").encode("gb18030"),
+    "excel.csv": ("sep=;\r\nExport of May;\r\n;\r\n" + table(";", ("id", " Text ")) + ";\r\n").encode("utf-8-sig"),
+    "unicode text.csv": table("\t", ("id", "content")).encode("utf-16"),
+    "a.tsv": table("\t").encode(),
+    "one column.csv": ("text\n" + PLAIN).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(name, tmp_path):
+    (tmp_path / name).write_bytes(SAME[name])
+    assert read(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["big5", "gb18030"])
+def test_traditional_text_is_told_apart_in_both_encodings(encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes("\n".join(TRADITIONAL).encode(encoding))
+    assert read(tmp_path / "a.txt") == TRADITIONAL
+
+
+def test_implausible_text_is_refused_until_the_encoding_is_named(tmp_path):
+    (tmp_path / "a.txt").write_bytes("きょうはいいてんきですね".encode("shift_jis"))
+    with pytest.raises(InputError, match="--encoding"):
+        read(tmp_path / "a.txt")
+    assert read(tmp_path / "a.txt", encoding="shift_jis") == ["きょうはいいてんきですね"]
+
+
+def test_columnar_files_datasets_folders_and_globs(tmp_path):
+    data = datasets.Dataset.from_dict({"content": [*TEXTS, None]})
+    pyarrow.parquet.write_table(data.data.table, tmp_path / "a.parquet")
+    pyarrow.feather.write_feather(data.data.table, tmp_path / "b.arrow")
+    data.save_to_disk(tmp_path / "saved")
+    for source in (data, data.to_iterable_dataset(), tmp_path / "saved", tmp_path / "*.parquet", tmp_path / "b.arrow"):
+        assert read(source) == TEXTS
+    assert read(tmp_path) == TEXTS * 3
+
+
+def test_a_named_dataset_is_streamed_with_a_split_and_a_cap(tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"text": "other"}\n')
+    (tmp_path / "test.jsonl").write_text(jsonl())
+    assert read(HubDataset(str(tmp_path), split="test"), max_documents=2) == TEXTS[:2]
+    with pytest.raises(InputError, match="--dataset_split"):
+        read(HubDataset(str(tmp_path), split="dev"))
+
+
+def test_a_document_can_be_a_line_a_block_or_a_file(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n \nc\n")
+    units = {unit: read(tmp_path / "a.txt", document_unit=unit) for unit in ("line", "block", "file")}
+    assert units == {"line": ["a", "b", "c"], "block": ["a\nb", "c"], "file": ["a\nb\n \nc"]}
+
+
+def test_raw_tsv_keeps_its_quotes(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Wait," he said.\n')
+    assert read(tmp_path / "a.tsv") == ['"Wait," he said.']
+
+
+BROKEN = {
+    "json.jsonl": b'{"text": "a"}\n{"text": "b\n{"text": "c"}\n',
+    "number.jsonl": b'{"text": "a"}\n{"text": 5}\n{"text": "c"}\n',
+    "field.jsonl": b'{"text": "a"}\n{"other": "b"}\n{"text": "c"}\n',
+    "surrogate.jsonl": b'{"text": "a"}\n{"text": "\\ud800"}\n{"text": "c"}\n',
+    "deep.jsonl": b'{"text": "a"}\n{"text": "b", "x": ' + b"[" * 300 + b"]" * 300 + b'}\n{"text": "c"}\n',
+    "deeper.jsonl": b'{"text": "a"}\n' + b"[" * 10**6 + b'\n{"text": "c"}\n',
+    "bytes.txt": b"\xef\xbb\xbfa\n\xff\nc\n",
+    "cells.csv": b"id,text\n1,b,b\n2,a\n3,c\n",
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_line_is_named_or_counted(name, tmp_path):
+    (tmp_path / name).write_bytes(BROKEN[name])
+    with pytest.raises(InputError, match=rf"{name}, line 2: .*--skip_broken"):
+        read(tmp_path / name)
+    documents = Documents(tmp_path / name, ReadOptions(skip_broken=True))
+    assert list(documents) == ["a", "c"] and documents.skipped["broken"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"title": "a", "content": "b"}', "'title', 'content'.*--text_column"),
+        ("a.csv", b"text,a;text\n1,2;3", "--delimiter"),
+        ("a.csv", b"text,text\na,b", "two columns"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2.*cut short"),
+        ("a.txt.gz", gzip.compress(PLAIN.encode())[:-12], "whole"),
+        ("a.txt.zst", zstd(PLAIN.encode())[:-5], "whole"),
+        ("a.parquet", b"PAR1 cut", "whole Parquet"),
+        ("a.csv", b"PK\x03\x04", "Office"),
+        ("a.docx", b"", "format"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_its_mend(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name)
+
+
+def test_a_huge_document_is_refused_without_being_held(tmp_path):
+    with gzip.open(tmp_path / "a.txt.gz", "wb", compresslevel=1) as file:
+        for _ in range(6):
+            file.write(b"a" * MAX_DOCUMENT_CHARS)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="line 1.*limit"):
+        read(tmp_path / "a.txt.gz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * MAX_DOCUMENT_CHARS
+
+
+def test_a_json_array_larger_than_the_buffer_is_streamed(tmp_path):
+    texts = [f'text {number} \\ " ' * (number % 900) + "." for number in range(0, 3000, 7)]
+    (tmp_path / "a.json").write_text(json.dumps([{"n": 1.5, "text": text} for text in texts]))
+    assert read(tmp_path / "a.json") == texts
