@@ -46,13 +46,13 @@ class Task:
         spans = hold_out(corpus, 0.02, None)
         self.train, self.held_out = (MemmapDataset(corpus, length, split="sentences", spans=part) for part in spans)
 
-    def stock(self, steps: int, seed: int, rate: float, init_std: float = INIT_STD, dropout: float = 0.1) -> Result:
-        """AdamW, with our warm-up, betas and batch, and the stock linear decay."""
+    def stock(self, steps: int, seed: int, rate: float, init_std: float = INIT_STD) -> Result:
+        """AdamW, with our warm-up, betas and batch, and the stock linear decay and dropout."""
         set_seed(seed)
-        model = bart(self.tokenizer, SHAPE, init_std=init_std, dropout=dropout)
+        model = bart(self.tokenizer, SHAPE, init_std=init_std)
         settings = {"learning_rate": rate, "warmup_steps": 0.05, "adam_beta2": 0.98, "weight_decay": 0.01}
         args = TrainingArguments(**self._common(steps, seed) | settings)
-        return self._run(Trainer(model, args, self.collator, self.train), f"stock {rate=} {init_std=} {dropout=}")
+        return self._run(Trainer(model, args, self.collator, self.train), f"stock {rate=} {init_std=}")
 
     def ours(self, steps: int, seed: int, dropout: float = DEFAULTS["dropout"], **changes: Any) -> Result:
         set_seed(seed)
@@ -105,8 +105,8 @@ def run(bench: Bench) -> None:
 
     rows["The same with AdamW (one seed)"] = task.ours(steps, 0, optimizer="adamw", learning_rate=rate)
     rows["The same with dropout 0.1 (one seed)"] = task.ours(steps, 0, dropout=0.1)
+    rows["The same with cosine decay (one seed)"] = task.ours(steps, 0, lr_scheduler_type="cosine")
     rows["The same with whole logits (one seed)"] = task.ours(steps, 0, chunked_loss=False)
-    rows["Baseline with no dropout (one seed)"] = task.stock(BASELINE_STEPS, 0, rate, dropout=0.0)
     rows["Baseline with the stock init (one seed)"] = task.stock(BASELINE_STEPS, 0, rate, init_std=0.02)
     table(
         f"Held-out loss; the baseline trains {BASELINE_STEPS} steps; medians of {len(SEEDS)} seeds unless marked",

@@ -8,7 +8,7 @@ import hashlib
 
 import numpy as np
 
-from .jit import kernel
+from .jit import kernel, leaf
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FEISTEL_ROUNDS = 8
@@ -47,20 +47,20 @@ def generator(key: int) -> np.ndarray:
     return np.full(1, np.uint64(key), np.uint64)
 
 
-@kernel
+@leaf
 def uniform(state: np.ndarray) -> float:
     """A draw from [0, 1)."""
     state[0] += _GOLDEN
     return float(np.int64(_mix(state[0]) >> np.uint64(11))) * 2.0**-53
 
 
-@kernel
+@leaf
 def below(state: np.ndarray, bound: int) -> int:
     """A draw from 0, 1, ..., bound - 1."""
     return int(uniform(state) * bound)
 
 
-@kernel
+@leaf
 def choose(state: np.ndarray, cumulative: np.ndarray) -> int:
     """An index, drawn by the weights whose running sum is `cumulative`."""
     point = uniform(state) * cumulative[-1]
@@ -70,7 +70,7 @@ def choose(state: np.ndarray, cumulative: np.ndarray) -> int:
     return index
 
 
-@kernel
+@leaf
 def shuffle(state: np.ndarray, values: np.ndarray) -> None:
     for i in range(len(values) - 1, 0, -1):
         j = below(state, i + 1)

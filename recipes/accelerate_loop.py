@@ -22,7 +22,7 @@ def main() -> None:
             cpu=args.use_cpu,
             mixed_precision=args.mixed_precision,
             dynamo_backend=args.torch_compile_backend,
-            log_with=args.report_to,
+            log_with=args.report_to or None,
         )
         meters = MetricLogger(delimiter="  ")
         meters.add_meter("lr", SmoothedValue(fmt="{value:.2e}"))

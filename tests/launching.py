@@ -14,7 +14,10 @@ from unittest import mock
 import psutil
 
 ROOT = Path(__file__).parents[1]
-SMALL = "--model_size tiny --max_length 32 --vocab_size 420 --per_device_train_batch_size 4 --max_eval_samples 6 --eval_strategy no"
+SMALL = (
+    "--model_size tiny --max_length 32 --vocab_size 420 --per_device_train_batch_size 4 --max_eval_samples 6 "
+    "--eval_strategy no"
+)
 
 
 def flags(text_file, output_dir, more=""):

@@ -12,6 +12,7 @@ from transformers import Trainer
 from ..errors import InputError
 
 PICKLED_ARGUMENTS = "training_args.bin"
+STAGING = ".staging"  # Nothing that is unfinished may match checkpoint-*, which other tools trust.
 
 
 def _trainer_frames() -> Iterator[FrameType]:
@@ -50,28 +51,23 @@ class OpenTrainer(Trainer):
 
     optimizer: Any
     lr_scheduler: Any
-    _checkpoint_root: Path | None = None
 
     def save_checkpoint(self) -> None:
         raise NotImplementedError
 
-    def write_checkpoint_files(self, root: Path) -> None:
-        """Write the stock files into `root/checkpoint-N`."""
-        self._checkpoint_root = root
-        try:
-            super()._save_checkpoint(self.model_wrapped, self._saved_trial)
-        finally:
-            self._checkpoint_root = None
+    def write_checkpoint_files(self) -> None:
+        """Write the stock files into `STAGING/checkpoint-N`."""
+        super()._save_checkpoint(self.model_wrapped, None)
 
     def save_without_pushing(self) -> None:
         self.save_model(_internal_call=True)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._saved_trial = trial
         self.save_checkpoint()
 
     def _get_output_dir(self, trial: Any) -> str:
-        return str(self._checkpoint_root or super()._get_output_dir(trial))
+        """The stock code writes, rotates and deletes checkpoints here, and so never touches a finished one."""
+        return str(Path(self.args.output_dir, STAGING))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)

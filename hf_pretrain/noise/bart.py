@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..jit import kernel
+from ..jit import kernel, leaf
 from ..rng import below, generator, shuffle, uniform
 from ..text.boundaries import INSIDE, SENTENCE, WORD
 from .spans import copy, draw_lengths, place, text_end, unit_starts
@@ -63,11 +63,12 @@ def _reorder(
     if noise.permute_sentence_ratio > 0:
         starts = unit_starts(levels, SENTENCE)
         order = np.arange(len(starts) - 1)
-        moved = order.copy()
-        shuffle(state, moved)
-        moved = moved[: int(noise.permute_sentence_ratio * len(order) + uniform(state))]
-        for i, slot in enumerate(np.sort(moved)):
-            order[slot] = moved[i]
+        moving = int(noise.permute_sentence_ratio * len(order) + uniform(state))
+        slots = order.copy()
+        shuffle(state, slots)
+        for i in range(moving - 1, 0, -1):  # Shuffle the sentences in the first few of these slots among themselves.
+            one, other = slots[i], slots[below(state, i + 1)]
+            order[one], order[other] = order[other], order[one]
         new_text, new_levels = np.empty_like(text), np.empty_like(levels)
         at = 0
         for sentence in order:
@@ -125,14 +126,14 @@ def _infill(
     return _between_spans(state, text, starts, word, words, noise, ordinary, out, end)
 
 
-@kernel
+@leaf
 def _replacement(state: np.ndarray, noise: BartNoise, ordinary: np.ndarray) -> int:
     if noise.random_ratio > 0 and uniform(state) < noise.random_ratio:
         return ordinary[below(state, len(ordinary))]
     return noise.mask
 
 
-@kernel
+@leaf
 def _between_spans(
     state: np.ndarray,
     text: np.ndarray,

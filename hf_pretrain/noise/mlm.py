@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..jit import kernel
+from ..jit import kernel, leaf
 from ..rng import below, generator, uniform
 from ..text.boundaries import WORD
 from .padding import IGNORED
@@ -45,7 +45,7 @@ def mask_rows(
     return inputs, labels
 
 
-@kernel
+@leaf
 def _hide(
     state: np.ndarray, first: int, last: int, inputs: np.ndarray, labels: np.ndarray, mask: int, ordinary: np.ndarray
 ) -> None:

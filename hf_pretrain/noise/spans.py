@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..jit import kernel
+from ..jit import kernel, leaf
 from ..rng import below, choose, shuffle, uniform
 
 
@@ -82,7 +82,7 @@ def unit_starts(levels: np.ndarray, level: int) -> np.ndarray:
     return starts[: count + 1]
 
 
-@kernel
+@leaf
 def text_end(tokens: np.ndarray, start: int, special: np.ndarray) -> int:
     """The first special token from `start` on, or the end. Noise never crosses one."""
     rest = tokens[start:]
@@ -92,7 +92,7 @@ def text_end(tokens: np.ndarray, start: int, special: np.ndarray) -> int:
     return len(tokens)
 
 
-@kernel
+@leaf
 def copy(source: np.ndarray, first: int, last: int, target: np.ndarray, at: int) -> int:
     """`target[at:] = source[first:last]`, without the checks of slice assignment. Returns the new end."""
     for i in range(last - first):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..jit import kernel
+from ..jit import leaf
 from ..text.characters import DIGIT, HAN, LOWER, SPACE, code_points, is_spaced, kinds
 from ..text.vocabulary import Vocabulary
 from .lexicon import lexicon
@@ -57,7 +57,7 @@ class Alphabet:
         return np.stack([exact[[KEY_IDS[syllable] for syllable in meanings(key)]].any(0) for key in KEYS])
 
 
-@kernel
+@leaf
 def encode(points: np.ndarray, table: np.ndarray, kinds: np.ndarray, out: np.ndarray, end: int) -> int:
     """Write the tokens of `points` at `out[end:]`, and return the new end."""
     in_word = False

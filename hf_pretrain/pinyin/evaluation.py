@@ -60,7 +60,8 @@ def _word_run(dataset: PinyinInputDataset, index: int, words: int) -> Run:
         first -= 1
     ends = []
     for end in range(first + 1, first + SLOTS + 1):
-        ends += [end] * (marks[end] >= WORD_START or not marks[end] & READING)
+        if marks[end] >= WORD_START or not marks[end] & READING:
+            ends.append(end)
         if not marks[end] & READING:
             break
     last, most = (ends or [first + SLOTS])[:words][-1], dataset.habits.max_context

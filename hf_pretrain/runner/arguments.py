@@ -24,14 +24,22 @@ def init_std(width: int) -> float:
 SHAPES = {"tiny": Shape(128, 2, 4), "small": Shape(256, 3, 4), "base": Shape(768, 6, 12), "large": Shape(1024, 12, 16)}
 
 # docs/benchmarks.md says where each value comes from.
-_COLUMNS = ("optimizer", "learning_rate", "dropout", "vocab_size", "max_length", "per_device_train_batch_size")
-_BY_SIZE = {
-    "tiny": ("muon", 3e-3, 0.0, 4000, 64, 32),
-    "small": ("muon", 2e-3, 0.0, 16000, 128, 16),
-    "base": ("adamw", 6e-4, 0.1, 32000, 512, 16),
-    "large": ("adamw", 4e-4, 0.1, 50000, 512, 8),
+_SHORT_RUNS = {
+    "optimizer": "muon",
+    "muon_momentum": 0.85,
+    "lr_scheduler_type": "warmup_stable_decay",
+    "warmup_steps": 0.03,
+    "decay_steps": 0.4,
+    "min_lr_ratio": 0.05,
+    "dropout": 0.0,
 }
-_FROM_WEIGHTS = {"optimizer": "adamw", "learning_rate": 5e-5, "dropout": None, "per_device_train_batch_size": 8}
+_BY_SIZE: dict[str, dict[str, Any]] = {
+    "tiny": _SHORT_RUNS | {"learning_rate": 8e-3, "vocab_size": 4000, "max_length": 64, "batch": 32},
+    "small": _SHORT_RUNS | {"learning_rate": 4e-3, "vocab_size": 16000, "max_length": 128, "batch": 16},
+    "base": {"learning_rate": 6e-4, "dropout": 0.1, "vocab_size": 32000, "max_length": 512, "batch": 16},
+    "large": {"learning_rate": 4e-4, "dropout": 0.1, "vocab_size": 50000, "max_length": 512, "batch": 8},
+}
+_FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "batch": 8}
 
 
 @dataclasses.dataclass
@@ -85,13 +93,15 @@ class RecipeArguments(PretrainArguments):
         no_data = not (given.get("train_file") or given.get("dataset_name"))
         named = given.get("model_name_or_path") or given.get("config_name")
         size = given.get("model_size", "base" if named else "tiny" if no_data else "small")
-        values = dict(zip(_COLUMNS, _BY_SIZE[size], strict=True), model_size=size)
-        values |= _FROM_WEIGHTS if given.get("model_name_or_path") else {"dropout": None} if named else {}
+        values = dict(_FROM_WEIGHTS if given.get("model_name_or_path") else _BY_SIZE[size], model_size=size)
+        values["per_device_train_batch_size"] = values.pop("batch")
+        if named:
+            values["dropout"] = None
         if no_data and not named:
             length_given = given.keys() & {"max_tokens", "num_train_epochs"}
             values |= {name: value for name, value in cls.demo.items() if name != "max_steps" or not length_given}
-        if "optim" in given:
-            values["optimizer"] = "adamw"
+        if values.get("optimizer") == "muon" and ("optim" in given or given.get("optimizer") == "adamw"):
+            values |= {"optimizer": "adamw", "learning_rate": values["learning_rate"] / 4}
         values["per_device_eval_batch_size"] = (values | given)["per_device_train_batch_size"]
         return values
 

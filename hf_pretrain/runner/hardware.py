@@ -15,8 +15,6 @@ from ..data.workers import available_cores
 def hardware_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """Fused attention and AdamW, and pinned memory, are the libraries' own defaults already."""
     values: dict[str, Any] = {"pad_to_multiple_of": 64} if given.get("torch_compile") else {}
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
-        values["optimizer"] = "adamw"
     on_cpu = given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     if on_cpu or not torch.cuda.is_available():
         return values

@@ -111,7 +111,7 @@ class Recipe(Generic[Arguments]):
     def load_model(self, auto_class: Any, collator: Any, own_config: Callable[[], Any]) -> Any:
         """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here."""
         model = load_model(self.args, auto_class, collator.tokenizer, own_config, self._checkpoint)
-        check_model(model, collator)  # Before the text is prepared, which can take hours.
+        check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
         return model
 
     def load_windows(

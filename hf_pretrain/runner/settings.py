@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
+import os
 import sys
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -35,6 +36,8 @@ def parse_settings(kind: type[Arguments], argv: Sequence[str] | None = None) -> 
         given = _from_file(Path(given.pop("config")), parser, names) | given
     if token := given.get("hub_token"):  # wandb records the command line.
         sys.argv[:] = [word.replace(token, "***") for word in sys.argv]
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
+        given.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
     values = kind.defaults(given) | hardware_defaults(given) | given
     try:
         args = kind(**values)
@@ -70,7 +73,7 @@ def _from_file(path: Path, parser: Any, names: list[str]) -> dict[str, Any]:
             raise InputError(f"{path} has the unknown key {key!r}.{_nearest(name.lower(), names)}")
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")
-        if value is None or value in ([], {}):
+        if value is None or value in ([], {}, ""):
             continue
         items = value if isinstance(value, list) else [value]
         if name == "report_to":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..jit import kernel
+from ..jit import kernel, leaf
 from .characters import DIGIT, EDGE, HAN, LOWER, SPACE, UPPER, kinds, text_of
 from .sentences import sentence_starts
 from .spelling import lay_out
@@ -111,7 +111,7 @@ def _word_starts(points: np.ndarray, kinds: np.ndarray, segments: np.ndarray) ->
     return starts
 
 
-@kernel
+@leaf
 def _joins(points: np.ndarray, kinds: np.ndarray, at: int) -> bool:
     """Whether `at` is an apostrophe inside a word."""
     if points[at] != _APOSTROPHE and points[at] != _CURLY_APOSTROPHE:

@@ -5,7 +5,7 @@ Asking the tokenizer for offsets would take half as long again as tokenizing, an
 
 import numpy as np
 
-from ..jit import kernel
+from ..jit import kernel, leaf
 from .characters import DIGIT, HAN, LOWER, PUNCTUATION, SPACE, SYMBOL, UPPER
 
 _BLANK, _DOT, _QUOTE, _APOSTROPHE = (ord(character) for character in " .\"'")
@@ -46,7 +46,7 @@ def lay_out(
     return _decode(out[:end], starts), starts
 
 
-@kernel
+@leaf
 def _read(text: np.ndarray, at: int) -> tuple[int, int]:
     """The code point at byte `at`, and the byte after it. A broken sequence reads as U+FFFD."""
     lead = int(text[at])
@@ -74,7 +74,7 @@ def _decode(text: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return points[:count]
 
 
-@kernel
+@leaf
 def _skip_space(text: np.ndarray, at: int, kinds: np.ndarray) -> int:
     while at < len(text):
         point, end = _read(text, at)
@@ -84,7 +84,7 @@ def _skip_space(text: np.ndarray, at: int, kinds: np.ndarray) -> int:
     return at
 
 
-@kernel
+@leaf
 def _match(text: np.ndarray, at: int, spellings: np.ndarray, first: int, last: int, kinds: np.ndarray) -> int:
     """The byte after the piece `spellings[first:last]` if it comes next in `text`, spaces aside. Else -1."""
     while first < last and spellings[first] <= _BLANK:
@@ -98,7 +98,7 @@ def _match(text: np.ndarray, at: int, spellings: np.ndarray, first: int, last: i
     return at
 
 
-@kernel
+@leaf
 def _align(
     ids: np.ndarray,
     text: np.ndarray,
@@ -136,7 +136,7 @@ def _align(
     return True
 
 
-@kernel
+@leaf
 def _spell(
     ids: np.ndarray,
     spellings: np.ndarray,

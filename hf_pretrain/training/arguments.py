@@ -27,6 +27,7 @@ class PretrainArguments(TrainingArguments):
     weight_decay: float = flag(0.01, "Decoupled weight decay. Biases and norms get none.")
     adam_beta2: float = flag(0.98, "Adam's second decay rate.")
     optimizer: Literal["adamw", "muon"] = flag("adamw", "muon uses Muon for the hidden matrices, AdamW for the rest.")
+    muon_momentum: float = flag(0.95, "Muon's momentum. Short runs do better with less.")
     lr_scheduler_type: str = flag("cosine", "cosine, linear, warmup_stable_decay, or any other that transformers has.")
     warmup_steps: float = flag(0.05, "Steps of linear warm-up, or below 1 their share of the run.")
     warmup_start_factor: float = flag(0.01, "The first step's learning rate, as a share of the peak.")

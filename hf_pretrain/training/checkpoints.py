@@ -14,7 +14,7 @@ import safetensors
 import xxhash
 
 from ..callbacks.ranks import on_all, on_main, rank, world_size
-from ..callbacks.upstream import PICKLED_ARGUMENTS
+from ..callbacks.upstream import PICKLED_ARGUMENTS, STAGING
 from ..errors import InputError
 from ..storage import (
     PathLike,
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-STAGING = ".staging"  # Nothing that is unfinished may match checkpoint-*, which other tools trust.
 
 
 def latest_checkpoint(output_dir: PathLike) -> str | None:

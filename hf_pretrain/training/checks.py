@@ -48,8 +48,8 @@ def check_launch(args: Any, accelerator: Any, model: Any) -> None:
             logger.warning(message)
 
 
-def check_model(model: Any, collator: Any) -> None:
-    """Whether the model can take what one of our collators makes."""
+def check_model(model: Any, collator: Any, *, rows_fill: bool = False) -> None:
+    """Whether the model can take what one of our collators makes. Unless `rows_fill` it, max_length is only a limit."""
     if not hasattr(collator, "vocabulary") or not hasattr(model, "config"):
         return
     config = model.config.get_text_config()
@@ -62,7 +62,10 @@ def check_model(model: Any, collator: Any) -> None:
     if positions and "roberta" in config.model_type:  # Its positions start after the pad id.
         positions -= config.pad_token_id + 1
     if positions and collator.max_length > positions:
-        raise InputError(f"max_length is {collator.max_length}, but the model has {positions} positions. Lower it.")
+        message = f"max_length is {collator.max_length}, but the model has {positions} positions. Lower it."
+        if rows_fill:
+            raise InputError(message)
+        logger.warning(message)
     if getattr(collator, "isolate_documents", False):
         _check_isolation(model, collator.vocabulary.ordinary)
 

@@ -30,8 +30,10 @@ def parameter_groups(model: Any, args: Any) -> list[dict[str, Any]]:
 
 def make_optimizer(model: Any, args: Any) -> torch.optim.Optimizer:
     settings = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    kind = Muon if args.optimizer == "muon" else torch.optim.AdamW
-    return kind(parameter_groups(model, args), fused=args.device.type in ("cpu", "cuda"), **settings)
+    settings["fused"] = args.device.type in ("cpu", "cuda")
+    if args.optimizer == "muon":
+        return Muon(parameter_groups(model, args), settings | {"momentum": args.muon_momentum})
+    return torch.optim.AdamW(parameter_groups(model, args), **settings)
 
 
 def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
@@ -53,9 +55,6 @@ class Muon(torch.optim.Optimizer):
     `torch.optim.Muon` takes matrices only, and works in bfloat16, which is four times slower on most CPUs. Updates
     are scaled to AdamW's typical size (Liu et al., 2025), so one learning rate serves both.
     """
-
-    def __init__(self, groups: Any, lr: float, betas: tuple[float, float], eps: float, fused: bool) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "momentum": 0.95})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]

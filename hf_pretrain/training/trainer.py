@@ -159,7 +159,7 @@ class PretrainTrainer(OpenTrainer):
         self._guard.check(self.model, self._is_scaled())
 
         def write(draft: Path) -> None:
-            self.write_checkpoint_files(draft.parent)
+            self.write_checkpoint_files()
             best = Path(self.args.output_dir, f"checkpoint-{self.state.best_global_step}")
             if self.state.best_global_step and (best.name == draft.name or best.exists()):
                 self.state.best_model_checkpoint = str(best)  # The stock code has looked for it among the drafts.

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -61,9 +62,7 @@ def test_sentence_windows_lose_nothing_and_stay_in_one_document(corpus, length, 
 def test_sentence_windows_hold_as_many_whole_sentences_as_fit(corpus):
     samples = list(MemmapDataset(corpus, 64, split="sentences"))
     assert all(sample.boundaries[0] >= SENTENCE for sample in samples)
-    continued = [
-        (one, other) for one, other in zip(samples, samples[1:], strict=False) if other.boundaries[0] < DOCUMENT
-    ]
+    continued = [(one, other) for one, other in itertools.pairwise(samples) if other.boundaries[0] < DOCUMENT]
     assert continued
     for one, other in continued:
         first_sentence = [*np.flatnonzero(other.boundaries >= SENTENCE), len(other.boundaries)][1]

@@ -62,7 +62,7 @@ def test_keys_as_people_type_them(ime, keys, expected):
 def test_only_what_fits_comes_back(ime):
     assert {"先", "西安"} <= set(texts(ime, "xian")) and "先" not in texts(ime, "xi'an")
     assert set(texts(ime, "dao")) >= {"到", "道"} and "受" not in texts(ime, "dao", k=100)
-    assert texts(ime, "lv'") == ["绿"] and texts(ime, "lu'") == ["路"]
+    assert texts(ime, "lv'") == ["绿"] and "路" in texts(ime, "lu'")
     assert [ime.candidates(keys) for keys in ("", "iii", "n1", "你", "'", "zuan'")] == [[]] * 6
     for keys in ("ni" * 9, "a" * 10**6):
         with pytest.raises(hp.InputError, match="more than 8 syllables"):

@@ -1,4 +1,4 @@
-"""Kill launched runs at random moments, saves included. `make stress` sets HF_PRETRAIN_KILLS=50 for each kind of loop."""
+"""Kill launched runs at random moments, saves included. `make stress` sends 50 kills to each kind of loop."""
 
 import json
 import os
@@ -34,7 +34,8 @@ def last_step(folder):
 def test_a_killed_run_ends_with_the_same_weights(script, processes, text_file, tmp_path):
     kills, chance = KILLS // 2 or 2, random.Random(processes)
     steps = 5 * kills + 2
-    settings = f"--max_steps {steps} --save_steps 2 --save_total_limit 1 --logging_steps 1 --dropout 0.1 --dataloader_num_workers 1"
+    settings = f"--max_steps {steps} --save_steps 2 --save_total_limit 1 --logging_steps 1"
+    settings += " --dropout 0.1 --dataloader_num_workers 1"
     whole, killed = (flags(text_file, tmp_path / name, settings) for name in ("whole", "killed"))
     launch(f"recipes/{script}.py", whole, processes)
 

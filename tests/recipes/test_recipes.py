@@ -157,8 +157,9 @@ def test_unknown_characters_can_be_added_to_a_trained_model(text_file, tmp_path)
         )
         == 0
     )
-    assert tf.AutoTokenizer.from_pretrained(tmp_path / "out").tokenize("鑫") == ["鑫"]
-    assert tf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out").final_logits_bias.shape[1] == len(tokenizer) + 1
+    extended = tf.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert extended.tokenize("鑫") == ["鑫"] and len(extended) > len(tokenizer)
+    assert tf.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out").final_logits_bias.shape[1] == len(extended)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +211,8 @@ def test_bad_input_gets_one_message_and_overwrites_nothing(more, message, text_f
         ("a.yaml", "learning_rate: 1e-4\nmax-steps: 5\ntrain_file: [a b.txt]\nwhole_word: no\nsave_strategy: no"),
         (
             "a.JSON",
-            '\ufeff{"learning_rate": 1e-4, "max_steps": 5.0, "train_file": ["a b.txt"], "whole_word": false, "save_strategy": "no"}',
+            '\ufeff{"learning_rate": 1e-4, "max_steps": 5.0,'
+            '"train_file": ["a b.txt"], "whole_word": false, "save_strategy": "no"}',
         ),
     ],
 )

@@ -92,7 +92,8 @@ def test_refusals(run):
 
 
 def test_a_second_run_on_one_folder_is_refused(run):
-    attempt = f"from pathlib import Path; from hf_pretrain.storage import locked; locked(Path({str(run / '.lock')!r}), 'taken').__enter__()"
+    attempt = "from pathlib import Path; from hf_pretrain.storage import locked\n"
+    attempt += f"with locked(Path({str(run / '.lock')!r}), 'taken'): pass"
     results = []
     train(
         run,

@@ -4,6 +4,7 @@ import tracemalloc
 import pytest
 import torch
 import transformers as tf
+from torch.nn.functional import cross_entropy
 
 from hf_pretrain import (
     DataCollatorForBartDenoising,
@@ -60,7 +61,7 @@ def test_evaluation_memory_is_flat(tmp_path, corpus):
 
 def test_ul2_reports_each_denoiser_and_metrics_can_be_added(tmp_path):
     (tmp_path / "matches.py").write_text(
-        "import datasets, evaluate\n"
+        "import datasets\nimport evaluate\n"
         "class Matches(evaluate.Metric):\n"
         "    def _info(self):\n"
         "        ids = datasets.Features(predictions=datasets.Value('int64'), references=datasets.Value('int64'))\n"
@@ -77,7 +78,7 @@ def test_ul2_reports_each_denoiser_and_metrics_can_be_added(tmp_path):
 
 
 def test_what_needs_logits_still_gets_them(tmp_path):
-    args, collator = arguments(tmp_path), DataCollatorForWholeWordMLM(TOKENIZER)
+    args, collator = arguments(tmp_path), DataCollatorForWholeWordMLM(TOKENIZER, 128)
     trainer = PretrainTrainer(
         make_model("bert", TOKENIZER), args, collator, compute_metrics=lambda found: {"rows": len(found.predictions)}
     )
@@ -86,7 +87,10 @@ def test_what_needs_logits_still_gets_them(tmp_path):
 
 
 def test_plain_arguments_and_another_collator_work(tmp_path):
-    rows = [{"input_ids": ids, "note": "not for the model"} for ids in TOKENIZER(documents(8)).input_ids]
+    rows = [
+        {"input_ids": ids, "note": "not for the model"}
+        for ids in TOKENIZER(documents(8), max_length=64, truncation=True).input_ids
+    ]
     args = arguments(tmp_path, tf.TrainingArguments, max_steps=2)
     trainer = PretrainTrainer(make_model("bert", TOKENIZER), args, tf.DataCollatorForLanguageModeling(TOKENIZER), rows)
     assert trainer.train().global_step == 2 and len(logged(trainer, "accuracy")) == 2
@@ -171,8 +175,8 @@ def test_activation_checkpointing_and_compilation_keep_the_mathematics(tmp_path)
 def test_what_would_go_wrong_is_named_before_training(tmp_path, caplog, monkeypatch):
     with pytest.raises(InputError, match="beyond the model's vocabulary"):
         PretrainTrainer(make_model("bart", TOKENIZER, vocab_size=4), arguments(tmp_path), BART)
-    with pytest.raises(InputError, match="128 positions"):
-        trainer_for(tmp_path, collator=DataCollatorForBartDenoising(TOKENIZER, 129))
+    trainer_for(tmp_path, collator=DataCollatorForBartDenoising(TOKENIZER, 129))
+    assert "has 128 positions" in caplog.text
     args = arguments(tmp_path)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match="each would train alone"):
@@ -189,7 +193,9 @@ def test_gpt2s_evaluation_loss_equals_a_direct_computation(real_data, tmp_path):
     results = PretrainTrainer(model, arguments(tmp_path), DataCollatorForCausalLM(tokenizer)).evaluate(windows)
     rows = [torch.tensor(sample["input_ids"])[None] for sample in windows]
     with torch.no_grad():
-        total = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
+        total = sum(
+            cross_entropy(model(row).logits[0, :-1].double(), row[0, 1:], reduction="sum").item() for row in rows
+        )
     size = sum(len(tokenizer.decode(row[0, 1:]).encode()) for row in rows)
     print(results["eval_loss"], total / 147)
     assert results["eval_loss"] == pytest.approx(total / 147, abs=1e-5)
