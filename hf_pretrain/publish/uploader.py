@@ -20,6 +20,7 @@ def run(job: dict[str, Any]) -> str:
 
     api = HfApi(token=job["token"])
     url = api.create_repo(job["name"], private=job["private"], exist_ok=True)
+    api.auth_check(url.repo_id, write=True)  # create_repo passes over a refusal if the repo can be read.
     if job["revision"]:
         api.create_branch(url.repo_id, branch=job["revision"], exist_ok=True)
     common = {"repo_id": url.repo_id, "revision": job["revision"], "commit_message": job.get("message")}

@@ -95,6 +95,7 @@ class RecipeArguments(PretrainArguments):
         size = given.get("model_size", "base" if named else "tiny" if no_data else "small")
         values = dict(_FROM_WEIGHTS if given.get("model_name_or_path") else _BY_SIZE[size], model_size=size)
         values["per_device_train_batch_size"] = values.pop("batch")
+        values["save_plateau_end"] = "lr_scheduler_type" in given
         if named:
             values["dropout"] = None
         if no_data and not named:

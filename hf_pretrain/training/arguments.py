@@ -34,6 +34,7 @@ class PretrainArguments(TrainingArguments):
     min_lr_ratio: float = flag(0.1, "The floor that the learning rate decays to, as a share of the peak.")
     decay_end_step: int | None = flag(None, "The step at which the floor is reached. By default the last.")
     decay_steps: float = flag(0.2, "For warmup_stable_decay: steps of decay, or below 1 their share of the run.")
+    save_plateau_end: bool = flag(True, "Keep a checkpoint of the last step before that decay, to extend the run from.")
 
     max_tokens: int | None = flag(None, "Train on about so many tokens, in place of max_steps or epochs.")
     max_runtime: float | None = flag(None, "Save and stop so many seconds after the process started.")

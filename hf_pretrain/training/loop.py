@@ -67,7 +67,7 @@ class ResumableLoop:
                 "A plain loop needs lr_scheduler_type cosine, linear or warmup_stable_decay, and "
                 "Accelerator(gradient_accumulation_steps=1): give the accumulation in the arguments."
             )
-        self._schedule, self.keeper.milestone = schedule, schedule.plateau_end
+        self._schedule, self.keeper.milestone = schedule, schedule.plateau_end if args.save_plateau_end else None
         if accelerator.distributed_type == "DEEPSPEED":
             raise InputError("DeepSpeed takes over a loop's accumulation and steps. Use it through PretrainTrainer.")
         if args.push_to_hub:

@@ -114,7 +114,7 @@ class PretrainTrainer(OpenTrainer):
         if self.lr_scheduler is None or isinstance(self.lr_scheduler, Scheduler):
             schedule = Schedule.of(self.args, num_training_steps)
             self.lr_scheduler = schedule and Scheduler(optimizer or self.optimizer, schedule)
-            self.keeper.milestone = schedule.plateau_end if schedule else None
+            self.keeper.milestone = schedule.plateau_end if schedule and self.args.save_plateau_end else None
         return super().create_scheduler(num_training_steps, optimizer)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

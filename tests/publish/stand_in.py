@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlparse
 
 
 class Hub(ThreadingHTTPServer):
-    """`fault(kind)` may return a status to answer with, or block. Kinds: create, upload, commit."""
+    """`fault(kind)` may return a status to answer with, or block. Kinds: create, access, upload, commit."""
 
     daemon_threads = True
 
@@ -49,6 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             if "/commit/" in path
             else None
         )
+        kind = "access" if "/auth-check" in path else kind
         if kind and (status := hub.fault(kind)):
             return self.answer({"error": "The stand-in refuses."}, status)
         revision = hashlib.sha1(str(len(hub.commits)).encode()).hexdigest()
