@@ -30,7 +30,7 @@ def main() -> None:
         # The loop resumes, sets the learning rate, saves between steps, and ends early at a signal.
         with ResumableLoop(accelerator, args, model, collator, stream) as loop:
             recipe.start_loop(loop)
-            for micro_batches in meters.log_every(loop, max(int(args.logging_steps), 1)):
+            for micro_batches in meters.log_every(loop, loop.interval(args.logging_steps) or loop.max_steps):
                 for batch in micro_batches:
                     last = batch is micro_batches[-1]
                     with contextlib.nullcontext() if last else accelerator.no_sync(loop.model):

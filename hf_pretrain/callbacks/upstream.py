@@ -74,5 +74,11 @@ class OpenTrainer(Trainer):
         if self.args.should_save:  # Nothing reads this pickle, and it would carry local paths to the Hub.
             Path(output_dir or self.args.output_dir, PICKLED_ARGUMENTS).unlink(missing_ok=True)
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """Tied weights are stored once, which the stock code reports as missing keys on every resume."""
+        tied = getattr(self.model, "all_tied_weights_keys", {})
+        missing = [name for name in load_result.missing_keys if name not in tied]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """The stock upload races with rotation and hides its failures."""

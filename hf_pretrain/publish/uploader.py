@@ -17,10 +17,15 @@ REFUSED = 3
 
 def run(job: dict[str, Any]) -> str:
     from huggingface_hub import CommitOperationAdd, HfApi
+    from huggingface_hub.errors import HfHubHTTPError
 
     api = HfApi(token=job["token"])
     url = api.create_repo(job["name"], private=job["private"], exist_ok=True)
-    api.auth_check(url.repo_id, write=True)  # create_repo passes over a refusal if the repo can be read.
+    try:  # create_repo passes over a refusal if the repo can be read.
+        api.auth_check(url.repo_id, write=True)
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 403):  # A mirror may not have this route at all.
+            raise
     if job["revision"]:
         api.create_branch(url.repo_id, branch=job["revision"], exist_ok=True)
     common = {"repo_id": url.repo_id, "revision": job["revision"], "commit_message": job.get("message")}

@@ -151,10 +151,13 @@ class ResumableLoop:
             "accuracy": sums["correct"] / self._labels
         }
 
+    def interval(self, steps: float | None) -> int:
+        """`logging_steps` and its kin as a count. Below 1 they are a share of the run."""
+        return math.ceil(steps * self.max_steps if steps < 1 else steps) if steps else 0
+
     def every(self, steps: float | None) -> bool:
-        """Whether this step is a multiple of `steps`, or the last. Below 1, `steps` is a share of the run."""
-        interval = math.ceil(steps * self.max_steps if steps < 1 else steps) if steps else 0
-        return self.step == self.max_steps or (interval > 0 and self.step % interval == 0)
+        """Whether this step ends such an interval, or the run."""
+        return self.step == self.max_steps or (self.interval(steps) > 0 and self.step % self.interval(steps) == 0)
 
     def evaluate(self, dataset: Any) -> dict[str, float]:
         self._count_step()

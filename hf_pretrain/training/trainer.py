@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -219,6 +220,13 @@ class PretrainTrainer(OpenTrainer):
         self._offset = next((one for one in callbacks if isinstance(one, CheckpointOffsetCallback)), None)
         if isinstance(self.train_dataset, SampleStream):
             args.max_steps = planned_steps(self.train_dataset, self._collate, args)
+            for name in (
+                "logging_steps",
+                "eval_steps",
+                "save_steps",
+            ):  # As a share, each would be reported as changed on resume.
+                if 0 < (getattr(args, name) or 0) < 1:
+                    setattr(args, name, math.ceil(getattr(args, name) * args.max_steps))
             if self._offset is None:
                 self._offset = CheckpointOffsetCallback(args.skip_samples, args.accept_data_change)
                 callbacks.insert(1, self._offset)

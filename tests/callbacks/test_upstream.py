@@ -15,6 +15,7 @@ from hf_pretrain.callbacks.upstream import PICKLED_ARGUMENTS, calling_trainer, i
     ("method", "parameters", "mentions"),
     [
         ("_save_checkpoint", "model trial", "self._get_output_dir( self._push_from_checkpoint("),
+        ("_issue_warnings_after_load", "load_result", "load_result.missing_keys"),
         ("_get_output_dir", "trial", ""),
         ("_save", "output_dir state_dict", "TRAINING_ARGS_NAME"),
         ("_push_from_checkpoint", "checkpoint_folder", ""),

@@ -1,0 +1,47 @@
+"""Each page's Python runs, block after block, and its commands have flags that exist."""
+
+import importlib
+import re
+import shlex
+
+import pytest
+from transformers import AutoTokenizer
+
+from hf_pretrain import RecipeArguments
+from hf_pretrain.cli import build_parser
+from hf_pretrain.runner.settings import parse_settings
+
+from .launching import ROOT
+from .parts import documents, from_hub, write_jsonl
+
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"(?<!<!-- not run -->\n)```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "corpus.jsonl", documents(30))
+    names = {}
+    for block in blocks(page, "python"):
+        if "bert-base-chinese" in block:
+            from_hub(AutoTokenizer, "google-bert/bert-base-chinese")
+        exec(compile(block, page.name, "exec"), names)
+    assert any(getattr(value, "__module__", "").startswith("hf_pretrain") for value in names.values())
+
+
+@every_page
+def test_the_commands_parse_and_the_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
+        if line.startswith("hf-pretrain"):
+            assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).command
+        elif found := re.search(r"recipes[./](\w+)(?:\.py)?(.*)", line):
+            module = importlib.import_module(f"hf_pretrain.recipes.{found[1]}")
+            (kind,) = (one for one in vars(module).values() if RecipeArguments in getattr(one, "__bases__", ()))
+            assert parse_settings(kind, shlex.split(re.sub(r"--config \S+", "", found[2]), comments=True))
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
