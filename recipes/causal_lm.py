@@ -31,7 +31,7 @@ def llama_config(args: CausalArguments) -> LlamaConfig:
 def main() -> None:
     with Recipe(CausalArguments) as recipe:
         args = recipe.args
-        tokenizer = recipe.load_tokenizer()
+        tokenizer = recipe.load_tokenizer(causal=True)
         collator = DataCollatorForCausalLM(
             tokenizer, isolate_documents=args.isolate_documents, **recipe.collator_options
         )

@@ -26,6 +26,7 @@ def blocks(page, language):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus.jsonl", documents(30))
+    (tmp_path / "my_corpus.txt").write_text("\n".join(documents(30)), encoding="utf-8")
     names = {}
     for block in blocks(page, "python"):
         if "bert-base-chinese" in block:

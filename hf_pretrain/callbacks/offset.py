@@ -1,17 +1,21 @@
 """Exact resume for the stock Trainer."""
 
-import math
+import functools
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint
 
 from ..data.stream import SampleStream
 from ..errors import InputError
-from .position import Position
+from ..storage import read_json
+from .columns import ModelColumnsOnly
+from .position import Position, steps_for
 from .ranks import check_one_job
 from .tally import Tally
-from .upstream import calling_trainer, isolate_loader_seed
+from .upstream import OpenTrainer, calling_trainer, isolate_loader_seed
 
 
 def global_batch(args: Any) -> int:
@@ -42,13 +46,35 @@ class CheckpointOffsetCallback(TrainerCallback, ExportableState):
     def __init__(self, skip_samples: int = 0, accept_data_change: bool = False) -> None:
         self.skip_samples, self.accept_data_change = skip_samples, accept_data_change
         self.position: Position | None = None
+        self.planned_samples: float | None = None  # The run's length, unless that is given in steps.
         self._start: int | None = None
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        stream = _stream_of(calling_trainer())
+        trainer = calling_trainer()
+        stream, train = _stream_of(trainer), trainer.train
+        ModelColumnsOnly.install(trainer)
         args.ignore_data_skip, args.train_sampling_strategy, args.dataloader_in_order = True, "sequential", True
-        if args.max_steps <= 0:
-            args.max_steps = math.ceil(args.num_train_epochs * stream.epoch_length / global_batch(args))
+        if args.max_steps <= 0 and self.planned_samples is None:
+            self.planned_samples = args.num_train_epochs * stream.epoch_length
+        self.plan(args, stream, None)
+
+        @functools.wraps(train)
+        def planned_train(resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+            """on_train_begin would be too late to change the number of steps."""
+            newest = resume_from_checkpoint is True and get_last_checkpoint(args.output_dir)
+            self.plan(args, stream, newest if resume_from_checkpoint is True else resume_from_checkpoint)
+            return train(resume_from_checkpoint, *others, **named)
+
+        if not isinstance(trainer, OpenTrainer):  # That one plans once it has chosen a sound checkpoint.
+            trainer.train = planned_train
+
+    def plan(self, args: Any, stream: SampleStream, checkpoint: Any) -> None:
+        """A length in epochs or tokens stays the same amount of data, whatever has become of the global batch."""
+        if self.planned_samples is not None:
+            path = Path(checkpoint or "", "trainer_state.json")
+            state = read_json(path) if checkpoint and path.exists() else {}
+            stored = state.get("stateful_callbacks", {}).get(type(self).__name__, {}).get("position")
+            args.max_steps = steps_for(self.planned_samples, global_batch(args), state.get("global_step", 0), stored)
         stream.num_samples = args.max_steps * global_batch(args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -61,10 +87,10 @@ class CheckpointOffsetCallback(TrainerCallback, ExportableState):
         self._tally.reset()
         self._start = stream.offset if self._start is None else self._start
         stream.seek(self._start)
-        self.position = Position(stream, trainer.data_collator, global_batch(args))
+        self.position = Position(stream, trainer.data_collator, global_batch(args), state.max_steps)
         stored = stored_state(self, state).get("position")
         if state.global_step:
-            self.position.restore(stored, state.global_step, state.max_steps, self.accept_data_change)
+            self.position.restore(stored, state.global_step, self.accept_data_change)
             state.compute_steps(args, state.max_steps)  # The checkpoint's save_steps would win over the new ones.
         self.position.skip_to_total(self.skip_samples)
         stream.seek(self.position.samples)
@@ -72,8 +98,7 @@ class CheckpointOffsetCallback(TrainerCallback, ExportableState):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         position = self.position
         assert position is not None
-        position.samples += position.global_batch
-        position.tokens = position.tokens + self._tally.close(state.global_step)[0].long()
+        position.advance(self._tally.close(state.global_step))
         length = position.stream.epoch_length
         state.epoch = position.samples / length
         if position.samples % length < position.global_batch and state.global_step < state.max_steps:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..noise.padding import IGNORED
 from .ranks import world_size
@@ -24,10 +25,13 @@ class Step(NamedTuple):
     loss: float
 
 
-def is_causal(model: Any) -> bool:
+def is_causal(model: Any, collator: Any = None) -> bool:
     """Whether the model predicts the next token, so that its labels need shifting."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(model).__mro__)
+    model = getattr(model, "_orig_mod", model)  # torch.compile
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+    names = [kind.__name__ for kind in type(model).__mro__]
+    known = any(name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in names)
+    return known or hasattr(collator, "isolate_documents")
 
 
 def count_labels(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
@@ -69,7 +73,7 @@ class Tally:
     def of(cls, trainer: Any) -> "Tally":
         """The one tally of a Trainer, fed by wrapping two of its public methods."""
         if not hasattr(trainer, "tally"):
-            tally = trainer.tally = cls(trainer.args.device, is_causal(trainer.model))
+            tally = trainer.tally = cls(trainer.args.device, is_causal(trainer.model, trainer.data_collator))
             training_step, get_batch_samples = trainer.training_step, trainer.get_batch_samples
 
             def counted_step(model: Any, inputs: Any, *others: Any, **named: Any) -> torch.Tensor:

@@ -110,6 +110,7 @@ def _add_text_flags(parser: argparse.ArgumentParser, inputs: str = "Text files, 
     group.add_argument("--encoding", help="By default told from each file.")
     group.add_argument("--document_unit", choices=("line", "block", "file"), default="line", help="Of a .txt file.")
     group.add_argument("--delimiter", help="Of CSV files. By default told from the header.")
+    group.add_argument("--quoting", choices=("auto", "excel", "none"), default="auto", help="none: quotes are text.")
     group.add_argument("--skip_broken", action="store_true", help="Count and leave out records that cannot be read.")
 
 

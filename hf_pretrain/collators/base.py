@@ -116,6 +116,11 @@ class Collator:
                 "of those ways. Use another, or for BART set whole_word=False."
             )
 
+    def note_truncation(self, message: str) -> None:
+        if not self._has_truncated:
+            self._has_truncated = True
+            logger.warning("%s This is said only once.", message)
+
     def trim(self, ids: np.ndarray) -> np.ndarray:
         """A user's ids without the special tokens and padding around them."""
         text = np.flatnonzero(~np.isin(ids, list(self.frame.ids)))
@@ -202,14 +207,9 @@ class Collator:
             return ids, levels
         ends = (np.flatnonzero(levels[1 : self.capacity + 1] >= level) for level in (SENTENCE, WORD))
         end = next((int(found[-1]) + 1 for found in ends if len(found)), self.capacity)
-        if not self._has_truncated:
-            self._has_truncated = True
-            logger.warning(
-                "Truncated a row of %d tokens to %d to fit max_length; later ones will be cut without a word. "
-                "prepare() and MemmapDataset keep all of a long text.",
-                len(ids),
-                end,
-            )
+        self.note_truncation(
+            f"Truncated a row of {len(ids)} tokens to {end}. prepare() and MemmapDataset keep all of a text."
+        )
         return ids[:end], levels[:end]
 
     def _check_samples(self, tokens: np.ndarray, length: int) -> None:

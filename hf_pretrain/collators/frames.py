@@ -1,5 +1,6 @@
 """The special tokens that a model expects around a text."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ class Frame:
 
     def __init__(self, tokenizer: Any) -> None:
         probe = tokenizer.backend_tokenizer.encode("a")
-        text = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.before: list[int] = probe.ids[: text[0]] if text else probe.ids[:1]
-        self.after: list[int] = probe.ids[text[-1] + 1 :] if text else probe.ids[1:]
-        if tokenizer.pad_token_id != tokenizer.eos_token_id:  # The tokenizer may have been left set to pad.
-            self.before = [token for token in self.before if token != tokenizer.pad_token_id]
-            self.after = [token for token in self.after if token != tokenizer.pad_token_id]
+        # The tokenizer pads if its last call did.
+        ids, sequences = (
+            list(itertools.compress(values, probe.attention_mask)) for values in (probe.ids, probe.sequence_ids)
+        )
+        text = [at for at, sequence in enumerate(sequences) if sequence is not None]
+        self.before: list[int] = ids[: text[0]] if text else ids[:1]
+        self.after: list[int] = ids[text[-1] + 1 :] if text else ids[1:]
         end = first_id(tokenizer.eos_token_id, tokenizer.sep_token_id)
         if not self.after and end is not None:
             self.after = [end]

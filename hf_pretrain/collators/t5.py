@@ -82,7 +82,9 @@ class _SentinelCollator(DenoisingCollator):
 
     def corrupt(self, rows: Rows) -> tuple[Ragged, Ragged]:
         tables = self._table, *self._prefixes, self._room, self._sentinels, self.vocabulary.special
-        source, source_edges, target, target_edges = corrupt_rows(rows.tokens, rows.edges, rows.keys, *tables)
+        source, source_edges, target, target_edges, cut = corrupt_rows(rows.tokens, rows.edges, rows.keys, *tables)
+        if cut:
+            self.note_truncation("Truncated a window of very short documents, whose end tokens cannot be hidden.")
         return (source, source_edges), (target, target_edges)
 
 

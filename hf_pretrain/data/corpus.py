@@ -12,13 +12,14 @@ import xxhash
 
 from ..errors import InputError
 from ..storage import PathLike, digest
-from ..text.files import files_in, matches
+from ..text.files import format_of, is_data, matches
 from ..text.vocabulary import Vocabulary, edges_of
 from .foreign import SUFFIXES, open_token_file
 from .manifest import is_prepared, open_shard, read_manifests
 from .token_file import TokenFile
 
 _SAMPLED_BLOCKS, _BLOCK = 64, 1 << 16
+_SIDECARS = (".csv.gz", ".json")  # OLMo's spans, and the notes and tokenizers that lie beside token files.
 
 
 class TokenCorpus:
@@ -99,29 +100,45 @@ class TokenCorpus:
 
 
 def holds_tokens(name: PathLike) -> bool:
-    """Whether `name` stands for a corpus or token files, and not for text."""
-    try:
-        return all(path.is_dir() or path.suffix.lower() in SUFFIXES for path in _locate(name))
-    except InputError:
-        return False
+    """Whether `name` stands for corpora or token files, and not for text. It cannot stand for both."""
+    found = [item for path in _matches(name) for item in _walk(path)]
+    tokens = [path for path in found if _is_tokens(path)]
+    text = [path for path in found if not _is_tokens(path) and format_of(path) and not path.name.endswith(_SIDECARS)]
+    if tokens and text:
+        raise InputError(
+            f"{name} holds both tokens ({tokens[0]}) and text ({text[0]}). Name the ones to read, as by a glob."
+        )
+    return bool(tokens)
 
 
 def _locate(name: Any) -> list[Path]:
-    """Folders of prepared corpora, and token files."""
-    found = []
-    for path in matches(f"{name}.bin" if Path(f"{name}.idx").exists() else name):
-        if not path.is_dir():
-            found.append(
-                path.with_suffix(".bin") if path.suffix == ".idx" and path.with_suffix(".bin").exists() else path
-            )
-        elif is_prepared(path):
-            found.append(path)
-        elif files := files_in(path, lambda file: file.suffix.lower() in SUFFIXES)[0]:
-            found += [file.parent if file.with_suffix(".boundaries").exists() else file for file in files]
-        else:
-            raise InputError(f"{path} holds no finished corpus and no token files. Run `hf-pretrain prepare` first.")
-    sidecars = (".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz")
-    return [path for path in found if not path.name.endswith(sidecars)] or found
+    """Folders of prepared corpora, and token files. A file that is named outright may have any suffix."""
+    paths = _matches(name)
+    found = [item for path in paths for item in _walk(path) if _is_tokens(item)]
+    found = found or [path for path in paths if path.is_file()]
+    if not found:
+        raise InputError(f"{name} holds no finished corpus and no token files. Run `hf-pretrain prepare` first.")
+    return found
+
+
+def _matches(name: Any) -> list[Path]:
+    """A Megatron pair goes by its prefix, or by either file."""
+    paths = matches(f"{name}.bin" if Path(f"{name}.idx").exists() else name)
+    return [
+        path.with_suffix(".bin") if path.suffix == ".idx" and path.with_suffix(".bin").exists() else path
+        for path in paths
+    ]
+
+
+def _walk(path: Path) -> list[Path]:
+    """The files below `path`. A prepared corpus, finished or not, counts as one."""
+    if not path.is_dir() or is_prepared(path):
+        return [path]
+    return [item for child in sorted(path.iterdir()) if is_data(child.name) for item in _walk(child)]
+
+
+def _is_tokens(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in SUFFIXES
 
 
 def _starts(file: TokenFile) -> Any:

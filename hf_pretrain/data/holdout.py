@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import math
 
 import numpy as np
 
@@ -41,8 +42,15 @@ def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[
         start = next_edge(max(total * (2 * block + 1) // (2 * blocks), held[-1][1] if held else 1))
         if start < total:
             held.append((start, next_edge(start + wanted // blocks)))
-    if not held and len(corpus) > 1:  # The last document is most of the corpus.
-        held = [(0, next_edge(1))]
+    if (
+        indexed and len(corpus) > 1 and not 0 < sum(stop - start for start, stop in held) <= 3 * wanted
+    ):  # The documents are long.
+        documents = range(0, len(corpus), -(-len(corpus) // 1000))
+        spans = [(corpus.document_start(one), corpus.document_start(one + 1)) for one in documents]
+        held = [min(spans, key=lambda span: abs(math.log((span[1] - span[0] + 1) / wanted)))]
+        if (taken := (held[0][1] - held[0][0]) / total) > max(3 * share, 0.15):
+            message = "The held-out document is %.0f%% of %s. To train on it too, give a --validation_file."
+            logger.warning(message, 100 * taken, corpus.path)
     elif not held:
         logger.warning("%s is a single document, so its end is held out for evaluation.", corpus.path)
         held = [(total - wanted, total)]

@@ -41,6 +41,7 @@ def prepare(
     encoding: str | None = None,
     document_unit: Literal["line", "block", "file"] = "line",
     delimiter: str | None = None,
+    quoting: Literal["auto", "excel", "none"] = "auto",
     skip_broken: bool = False,
     max_documents: int | None = None,
     num_workers: int | None = None,
@@ -60,12 +61,13 @@ def prepare(
         encoding: By default told from each file.
         document_unit: What makes one document in a `.txt` file: a line, a block between blank lines, or the file.
         delimiter: Of CSV files. By default told from the header.
+        quoting: Whether quotes in CSV files enclose cells ("excel") or are plain text ("none").
         skip_broken: Count and leave out records that cannot be read, instead of stopping at the first.
         max_documents: Stop after so many.
         num_workers: By default every core. The result does not depend on it.
         overwrite: Replace a corpus in `output_dir` that was made from something else.
     """
-    options = ReadOptions(text_column, encoding, document_unit, delimiter, skip_broken, max_documents)
+    options = ReadOptions(text_column, encoding, document_unit, delimiter, quoting, skip_broken, max_documents)
     tokenizer = load_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer
     Preparation(Documents(inputs, options), tokenizer).write(Path(output_dir), num_workers, overwrite)
     return TokenCorpus(output_dir)

@@ -1,6 +1,7 @@
 """A corpus cut into windows that fit a model."""
 
 import functools
+import logging
 import math
 import operator
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from .corpus import TokenCorpus
 from .indexes import sentence_windows, with_boundaries
 from .sample import Rows, Sample
 from .tape import Tape
+
+logger = logging.getLogger(__name__)
 
 
 class MemmapDataset:
@@ -70,6 +73,11 @@ class MemmapDataset:
 
         self._index = None
         if split == "sentences":
+            if not self._tape.segmented:
+                logger.warning(
+                    "%s marks no sentences, so windows are cut by length. Pass tokenizer= to find them.",
+                    self.corpus.path,
+                )
             identity = [[file.tokens, file.boundaries] for file in files], self._spans
             self._index = sentence_windows(self._tape, self._capacity, separator, identity)
         elif self.num_tokens < self._capacity and spans is None:

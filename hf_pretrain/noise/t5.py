@@ -25,8 +25,12 @@ def corrupt_rows(
     capacity: int,
     sentinels: np.ndarray,
     special: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Sources and targets, each with its edges. `denoisers` has three rows: running weight, density, mean span."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
+    """Sources and targets, each with its edges, and how many tokens had to be cut off.
+
+    `denoisers` has three rows: running weight, density, mean span.
+    """
+    cut = 0
     size = 2 * len(tokens) + len(keys) * len(prefixes)
     source, target = np.empty(size, np.int64), np.empty(size, np.int64)
     source_edges, target_edges = np.zeros(len(edges), np.int64), np.zeros(len(edges), np.int64)
@@ -36,19 +40,24 @@ def corrupt_rows(
         mode = choose(state, denoisers[0])
         start = copy(prefixes, prefix_edges[mode], prefix_edges[mode + 1], source, source_edges[row])
         hidden, spans = plan(len(ids), denoisers[1, mode], denoisers[2, mode])
-        while True:
+        most_hidden, length = 2 * hidden + 8, len(ids)
+        excess = 1
+        while excess > 0:
             source_end, target_end, used = _write(
-                state, ids, hidden, spans, sentinels, special, source, start, target, target_edges[row]
+                state, ids[:length], hidden, spans, sentinels, special, source, start, target, target_edges[row]
             )
+            source_edges[row + 1], target_edges[row + 1] = source_end, target_end
             # A special token inside a span stays in the source and splits the span, which can overrun the plan.
+            excess = source_edges[row + 1] - source_edges[row] - capacity
             if (used > len(sentinels) or target_end - target_edges[row] > capacity) and spans > 1:
-                spans -= 1
-            elif source_end - source_edges[row] > capacity and hidden < len(ids) - spans:
-                hidden += 1
-            else:
-                break
-        source_edges[row + 1], target_edges[row + 1] = source_end, target_end
-    return source[: source_edges[-1]], source_edges, target[: target_edges[-1]], target_edges
+                spans, excess = spans - 1, 1
+            elif excess > 0 and hidden + excess < min(most_hidden, length - spans):
+                hidden += excess
+            elif excess > 0:  # Nearly every other token is special, so hiding more does not shorten the source.
+                length = max(length - excess, 0)
+                hidden, spans = plan(length, denoisers[1, mode], denoisers[2, mode])
+        cut += len(ids) - length
+    return source[: source_edges[-1]], source_edges, target[: target_edges[-1]], target_edges, cut
 
 
 @kernel

@@ -13,7 +13,7 @@ from ..storage import cached, digest
 from ..text.characters import HAN, kinds
 from .syllables import KEY_IDS, SYLLABLES, normalise
 
-_REVISION = 1  # Raise it when the tables would come out differently.
+_REVISION = 3  # Raise it when the tables would come out differently.
 _POINTS = 0x323B0  # Past the last Han character.
 # Dictionaries list first the reading that is commonest inside words, or the oldest. These differ on their own.
 _ALONE = {"长": "chang", "長": "chang", "嗯": "en", "谁": "shei", "誰": "shei", "著": "zhe"}
@@ -26,6 +26,7 @@ class Lexicon(NamedTuple):
     alone: np.ndarray  # By code point: the reading of a word of one character.
     in_word: np.ndarray  # By code point: the reading inside a word that no dictionary has.
     attested: np.ndarray  # Sorted (code point << 16 | reading) that are in use.
+    first_node: np.ndarray  # By code point: the root's child, or 0.
     first_child: np.ndarray  # By node, and one more: a node's children are numbered in a row, by code point.
     point: np.ndarray  # By node: the character that leads to it.
     spelled_at: np.ndarray  # By node: where the phrase that ends here has its readings in `spelled`, or -1.
@@ -76,18 +77,18 @@ def _compile() -> Lexicon:
         for phrase, toned in source.items():
             readings = [_reading_id(options[0]) for options in toned]
             if len(phrase) > 1 and len(phrase) == len(readings) and all(ord(one) in possible for one in phrase):
-                phrases[phrase] = readings
-    for phrase, readings in phrases.items():
-        for character, reading in zip(phrase, readings, strict=True):
-            votes[ord(character)][reading] += 1
+                phrases[phrase] = [r * (r in possible[ord(one)]) for one, r in zip(phrase, readings, strict=True)]
     phrases = {phrase.replace("着", "著"): readings for phrase, readings in phrases.items()} | phrases  # As in Taiwan.
     fold = {point: int(simplified[point]) for point in possible}
     phrases = {phrase.translate(fold): readings for phrase, readings in phrases.items()} | phrases
+    for phrase, readings in phrases.items():
+        for character, reading in zip(phrase, readings, strict=True):
+            votes[ord(character)][reading] += 1
 
     alone, in_word = np.zeros((2, _POINTS), np.uint16)
     attested = []
     for point, readings in possible.items():
-        counts = votes[fold[point]] + votes[ord("着")] if chr(point) == "著" else votes[fold[point]]
+        counts = votes[fold[point]]
         alone[point] = KEY_IDS[_ALONE[chr(point)]] if chr(point) in _ALONE else readings[0]
         in_word[point] = max(readings, key=lambda reading: counts[reading] + 2 * (reading == readings[0]))
         used = {readings[0], int(alone[point]), *(reading for reading in readings if counts[reading])}
@@ -101,7 +102,10 @@ def _trie(phrases: Iterable[tuple[str, list[int]]]) -> tuple[np.ndarray, ...]:
     number = {prefix: at for at, prefix in enumerate(nodes)}
     children = np.bincount([number[prefix[:-1]] for prefix in nodes[1:]], minlength=len(nodes))
     lengths = np.array([len(prefix) * (prefix in readings) for prefix in nodes])
+    first_node = np.zeros(_POINTS, np.int32)
+    first_node[[ord(character) for character in nodes[1 : 1 + children[0]]]] = range(1, 1 + children[0])
     return (
+        first_node,
         np.concatenate([[1], 1 + np.cumsum(children)]).astype(np.int32),
         np.array([0, *(ord(prefix[-1]) for prefix in nodes[1:])], np.uint32),
         np.where(lengths, np.cumsum(lengths) - lengths, -1).astype(np.int32),

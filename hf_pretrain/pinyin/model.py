@@ -30,6 +30,7 @@ class PinyinInputModel(BertPreTrainedModel):
     """
 
     fits: torch.Tensor
+    reads_labels = True  # Our Trainer must pass them, although it works out the loss itself.
     _tied_weights_keys: ClassVar[dict[str, str]] = {
         "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
         "cls.predictions.decoder.bias": "cls.predictions.bias",

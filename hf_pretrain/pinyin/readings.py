@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import InputError
-from ..jit import kernel
+from ..jit import kernel, leaf
 from ..text.boundaries import segment
 from ..text.characters import code_points, is_han
-from .lexicon import Lexicon, lexicon
+from .lexicon import lexicon
 from .syllables import KEY_IDS, KEYS, SYLLABLES, normalise, standard
 
 Phrases = Mapping[str, str | Sequence[str]]
@@ -24,7 +24,7 @@ def pinyin_readings(text: str, phrases: Phrases | None = None) -> list[str | Non
 
     ü is written v. `phrases` win over the dictionaries, and may be spelled with tones, ü, u: or v.
     """
-    return _NAMES[read(text, checked_phrases(phrases))[0]].tolist()
+    return _NAMES.take(read(text, checked_phrases(phrases))[0]).tolist()
 
 
 def checked_phrases(phrases: Phrases | None) -> dict[str, list[int]]:
@@ -45,9 +45,7 @@ def read(text: str, phrases: Mapping[str, list[int]]) -> tuple[np.ndarray, np.nd
     """Each character's reading as an id of `KEYS`, and whether a word begins there (with one more for the end)."""
     tables, points = lexicon(), code_points(text)
     folded = _fold(points, tables.simplified)
-    word_starts = np.zeros(len(points) + 1, np.bool_)
-    word_starts[0] = word_starts[np.cumsum(segment(folded))] = True
-    readings = _read(points, folded, word_starts, tables)
+    readings, word_starts = _read(points, folded, segment(folded), *tables[1:])
     if phrases:
         for found in re.finditer("|".join(sorted(phrases, key=len, reverse=True)), text):
             readings[found.start() : found.end()] = phrases[found.group()]
@@ -66,30 +64,61 @@ def _fold(points: np.ndarray, simplified: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _read(points: np.ndarray, folded: np.ndarray, word_starts: np.ndarray, tables: Lexicon) -> np.ndarray:
+def _read(
+    points: np.ndarray,
+    folded: np.ndarray,
+    words: np.ndarray,
+    alone: np.ndarray,
+    in_word: np.ndarray,
+    attested: np.ndarray,
+    first_node: np.ndarray,
+    first_child: np.ndarray,
+    point: np.ndarray,
+    spelled_at: np.ndarray,
+    spelled: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
     """Take the longest phrase that lies within a word, or that is made of whole words.
 
-    A phrase that straddles a word's edge is there by chance: 重 and 点 in 严重点.
+    A phrase that straddles a word's edge is there by chance: 重 and 点 in 严重点. The tables are those of `Lexicon`.
+    As one tuple, they would take numba longer to check than a sentence takes to read.
     """
+    word_starts = np.zeros(len(points) + 1, np.bool_)
+    word_starts[0], at = True, 0
+    for length in words:
+        at += length
+        word_starts[at] = True
     readings = np.zeros(len(points), np.uint16)
     for at in range(len(points)):
-        if points[at] < len(tables.alone):
-            readings[at] = (tables.alone if word_starts[at] and word_starts[at + 1] else tables.in_word)[points[at]]
+        if points[at] < len(alone):
+            readings[at] = alone[points[at]] if word_starts[at] and word_starts[at + 1] else in_word[points[at]]
     at = 0
     while at < len(points):
-        node, length, spelled_at, within = 0, 1, -1, True
-        for end in range(at + 1, len(points) + 1):
-            first, last = tables.first_child[node], tables.first_child[node + 1]
-            node = first + np.searchsorted(tables.point[first:last], folded[end - 1])
-            if node == last or tables.point[node] != folded[end - 1]:
+        node = first_node[folded[at]] if folded[at] < len(first_node) else 0
+        length, phrase, within = 0, 0, True
+        for end in range(at + 2, len(points) + 1 if node else 0):
+            within = within and not word_starts[end - 1]
+            node = _find(point, first_child[node], first_child[node + 1], folded[end - 1])
+            if node < 0:
                 break
-            if tables.spelled_at[node] >= 0 and (within or (word_starts[at] and word_starts[end])):
-                length, spelled_at = end - at, tables.spelled_at[node]
-            within = within and not word_starts[end]
-        for i in range(length if spelled_at >= 0 else 0):
+            if spelled_at[node] >= 0 and (within or (word_starts[at] and word_starts[end])):
+                length, phrase = end - at, spelled_at[node]
+        for i in range(length):
+            reading, character = spelled[phrase + i], np.int64(points[at + i])
             # Folding joins characters that read differently, as 乾 and 幹 in 干.
-            pair = np.int64(points[at + i]) << 16 | tables.spelled[spelled_at + i]
-            if tables.attested[min(np.searchsorted(tables.attested, pair), len(tables.attested) - 1)] == pair:
-                readings[at + i] = tables.spelled[spelled_at + i]
-        at += length
-    return readings
+            if reading and (
+                character == folded[at + i] or _find(attested, 0, len(attested), character << 16 | reading) >= 0
+            ):
+                readings[at + i] = reading
+        at += max(length, 1)
+    return readings, word_starts
+
+
+@leaf
+def _find(values: np.ndarray, first: int, last: int, wanted: int) -> int:
+    """Where `wanted` is in the sorted `values[first:last]`, or -1."""
+    count = last - first
+    while count > 1:
+        half = count >> 1
+        first += half * (values[first + half] <= wanted)
+        count -= half
+    return first if count and values[first] == wanted else -1

@@ -83,7 +83,7 @@ class Repo:
         raise HubError(f"{action} failed: {answer.rstrip('.')}.", refused=result.returncode == uploader.REFUSED)
 
 
-def download_backup(address: str, folder: Path, token: str | None) -> Path:
+def download_backup(address: str, folder: Path, token: str | None, only: str = "*") -> Path:
     """Fetch `hf://owner/repo[@revision][/checkpoint-N]` into `folder`."""
     from huggingface_hub import snapshot_download
 
@@ -92,7 +92,7 @@ def download_backup(address: str, folder: Path, token: str | None) -> Path:
     path = path.strip("/") or BACKUP_FOLDER
     try:
         snapshot_download(
-            f"{owner}/{name}", revision=revision or None, allow_patterns=f"{path}/*", local_dir=folder, token=token
+            f"{owner}/{name}", revision=revision or None, allow_patterns=f"{path}/{only}", local_dir=folder, token=token
         )
     except Exception as error:  # The client raises many kinds, by release and by transport.
         raise InputError(

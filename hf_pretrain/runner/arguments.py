@@ -58,11 +58,12 @@ class RecipeArguments(PretrainArguments):
     dataset_name: str | None = flag(None, "A dataset on the Hub, which is streamed.")
     dataset_config: str | None = flag(None, "Its configuration.")
     dataset_split: str = flag("train", "Its split.")
-    max_documents: int | None = flag(None, "Read at most so many documents of each corpus.")
+    max_documents: int | None = flag(None, "Read at most so many documents; of each corpus, if they are weighted.")
     text_column: str = flag("text", "The field or column that holds the text.")
     encoding: str | None = flag(None, "The text files' encoding. By default told from each file.")
     document_unit: Literal["line", "block", "file"] = flag("line", "What makes one document in a .txt file.")
     delimiter: str | None = flag(None, "The delimiter of CSV files. By default told from the header.")
+    quoting: Literal["auto", "excel", "none"] = flag("auto", "Whether quotes in CSV files enclose cells, or are text.")
     skip_broken: bool = flag(False, "Count and leave out records that cannot be read.")
     dtype: str | None = flag(None, "The dtype of bare token files: uint16, int32 or uint32.")
 

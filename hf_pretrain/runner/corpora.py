@@ -41,6 +41,10 @@ def training_sources(args: RecipeArguments, built_in: Callable[[], Iterable[str]
 
 def open_sources(names: Sequence[Any], args: RecipeArguments) -> list[Source]:
     tokens = [name for name in names if not isinstance(name, HubDataset) and holds_tokens(name)]
+    if tokens and args.max_documents:
+        raise InputError(
+            f"--max_documents caps text, and {tokens[0]} holds tokens. Use --max_tokens for a shorter run."
+        )
     text = [name for name in names if name not in tokens]
     sources: list[Source] = [Documents(text, ReadOptions.from_flags(args))] if text else []
     return sources + ([TokenCorpus(tokens, args.dtype)] if tokens else [])

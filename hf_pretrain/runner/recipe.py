@@ -21,10 +21,11 @@ from ..data.windows import MemmapDataset
 from ..errors import InputError, exit_on_input_error
 from ..publish.card import write_card
 from ..publish.curves import History, draw, read_history
-from ..storage import write_json
+from ..storage import digest, read_json, write_json
 from ..text.tokenizers import T5_TOKENS, Kind
-from ..training.checkpoints import own_folder
+from ..training.checkpoints import MANIFEST, latest_checkpoint, own_folder
 from ..training.checks import check_model
+from ..training.keeper import Keeper
 from ..training.loop import ResumableLoop
 from ..training.resume import choose_checkpoint
 from ..training.trainer import PretrainTrainer
@@ -104,9 +105,9 @@ class Recipe(Generic[Arguments]):
         """The arguments that every collator takes."""
         return {name: getattr(self.args, name) for name in ("max_length", "pad_to_multiple_of", "seed")}
 
-    def load_tokenizer(self, kind: Kind = "auto", sentinels: bool = False) -> Any:
+    def load_tokenizer(self, kind: Kind = "auto", sentinels: bool = False, causal: bool = False) -> Any:
         """The arguments shape a tokenizer that has to be trained."""
-        return choose_tokenizer(self.args, self.sources, self._checkpoint, kind, T5_TOKENS if sentinels else ())
+        return choose_tokenizer(self.args, self.sources, self._checkpoint, kind, T5_TOKENS if sentinels else (), causal)
 
     def load_model(self, auto_class: Any, collator: Any, own_config: Callable[[], Any]) -> Any:
         """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here."""
@@ -173,8 +174,9 @@ class Recipe(Generic[Arguments]):
             model, self.args, collator, train, held_out, collator.tokenizer, callbacks=[journal, PreviewCallback()]
         )
         trainer.remove_callback(PrinterCallback)
+        self._adopt(trainer.keeper)
         trainer.train()
-        self._leave_if_stopped(trainer.stopped_by)
+        self._leave_if_stopped(trainer.stopped_by, trainer.keeper)
         lines = [
             line
             for line in trainer.state.log_history
@@ -192,6 +194,7 @@ class Recipe(Generic[Arguments]):
 
     def start_loop(self, loop: ResumableLoop) -> None:
         """For a plain loop: announce the run, and save its settings."""
+        self._adopt(loop.keeper)
         self._start(loop.model, loop.stream, loop.step, loop.max_steps, loop.log_history)
 
     def log(self, loop: ResumableLoop, values: dict[str, float]) -> None:
@@ -200,7 +203,7 @@ class Recipe(Generic[Arguments]):
 
     def finish_loop(self, loop: ResumableLoop, held_out: SampleStream) -> None:
         """For a plain loop: evaluate, save and publish."""
-        self._leave_if_stopped(loop.stopped_by)
+        self._leave_if_stopped(loop.stopped_by, loop.keeper)
         results, weights = loop.evaluate(held_out), loop.accelerator.get_state_dict(loop.model)
         if rank() == 0:
             loop.accelerator.unwrap_model(loop.model, keep_torch_compile=False).save_pretrained(
@@ -210,10 +213,17 @@ class Recipe(Generic[Arguments]):
             write_json(self._folder / "trainer_state.json", loop.state())
         self._finish(loop.collator, results, loop.keeper)
 
+    def _adopt(self, keeper: Keeper) -> None:
+        keeper.caller_waits, keeper.notes = True, {"command": digest(self._settings)}
+
     def _find_checkpoint(self) -> Path | None:
         wanted = self.args.resume_from_checkpoint
         wanted = True if wanted is None or wanted.lower() in ("true", "auto") else wanted
         checkpoint = choose_checkpoint(self._folder, wanted, self.args.hub_token)
+        if wanted is not True and (newest := latest_checkpoint(self._folder)) and Path(newest, MANIFEST).exists():
+            # A restart of this very command must not go back to the named checkpoint once more.
+            same = read_json(Path(newest, MANIFEST)).get("command") == digest(self._settings)
+            checkpoint = Path(newest) if same and not str(wanted).startswith("hf://") else checkpoint
         if checkpoint is None and any(self._folder.glob("*model*.safetensors")):
             raise InputError(
                 f"{self._folder} holds a model, and no checkpoint to go on from. Choose another --output_dir."
@@ -246,16 +256,16 @@ class Recipe(Generic[Arguments]):
                 self.args.world_size,
             )
 
-    def _leave_if_stopped(self, reason: str | None) -> None:
+    def _leave_if_stopped(self, reason: str | None, keeper: Keeper) -> None:
         if reason is None:
             return
         if rank() == 0:
             write_json(self._folder / "status.json", {"status": "stopped", "reason": reason})
             draw({"run": read_history(self._folder)}, self._folder / "loss.png")
-        on_main(lambda: None)  # torchrun kills the other ranks as soon as one leaves with a status that is not 0.
+        on_main(keeper.wait_for_backup)  # Together: torchrun kills all ranks as soon as one leaves with this status.
         raise SystemExit(STOPPED_EXIT_STATUS)
 
-    def _finish(self, collator: Any, results: dict[str, Any], keeper: Any) -> None:
+    def _finish(self, collator: Any, results: dict[str, Any], keeper: Keeper) -> None:
         if rank() != 0:
             return
         write_json(self._folder / "eval_results.json", {k: v for k, v in results.items() if k.startswith("eval_")})
@@ -264,6 +274,7 @@ class Recipe(Generic[Arguments]):
         )
         write_json(self._folder / "status.json", {"status": "finished"})
         logger.info("Finished. The model is in %s.", self._folder)
+        keeper.wait_for_backup()
         keeper.publish("End of training")
 
 

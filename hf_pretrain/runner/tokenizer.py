@@ -9,7 +9,7 @@ from typing import Any
 from ..data.corpus import TokenCorpus
 from ..storage import cached, digest
 from ..text.documents import Documents
-from ..text.tokenizers import Kind, load_tokenizer, train_tokenizer
+from ..text.tokenizers import Kind, load_tokenizer, train_tokenizer, unframed
 from ..text.unknown import add_unknown_characters
 from .arguments import RecipeArguments
 from .corpora import Source, require_text
@@ -18,7 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 def choose_tokenizer(
-    args: RecipeArguments, sources: Sequence[Source], checkpoint: Path | None, kind: Kind, special_tokens: Sequence[str]
+    args: RecipeArguments,
+    sources: Sequence[Source],
+    checkpoint: Path | None,
+    kind: Kind,
+    special_tokens: Sequence[str],
+    causal: bool,
 ) -> Any:
     """The named one, else the named model's, else a prepared corpus's own, else one trained on the text.
 
@@ -35,6 +40,8 @@ def choose_tokenizer(
     ):
         return load_tokenizer(str(checkpoint))
     tokenizer = load_tokenizer(str(name or (stored[0] if stored else _trained(args, sources, kind, special_tokens))))
+    if causal and not name and not stored:
+        tokenizer = unframed(tokenizer)
     if args.add_unknown_characters:
         add_unknown_characters(tokenizer, _Chain(require_text(sources, "find unknown characters in")))
     return tokenizer

@@ -1,5 +1,6 @@
 """The kinds of character that word and sentence rules tell apart."""
 
+import codecs
 import functools
 import unicodedata
 
@@ -20,11 +21,11 @@ def is_spaced(character: str) -> bool:
 
 
 def code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    return np.frombuffer(codecs.utf_32_le_encode(text, "surrogatepass")[0], np.uint32)
 
 
 def text_of(points: np.ndarray) -> str:
-    return points.astype("<u4", copy=False).tobytes().decode("utf-32-le", "replace")
+    return codecs.utf_32_le_decode(points.data, "replace", True)[0]
 
 
 @functools.cache

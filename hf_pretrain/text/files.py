@@ -6,9 +6,8 @@ import gzip
 import io
 import logging
 import lzma
-import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, cast
 
@@ -51,14 +50,14 @@ def matches(name: PathLike) -> list[Path]:
     return found
 
 
-def files_in(folder: Path, wanted: Callable[[Path], object]) -> tuple[list[Path], list[Path]]:
-    """The visible files below `folder`, sorted: those that are wanted, and the others."""
-    paths = []
-    for root, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
-        paths += [Path(root, name) for name in names if not name.startswith((".", "~$"))]
-    paths = sorted(path for path in paths if not _NOT_DATA.fullmatch(path.name))
-    return [path for path in paths if wanted(path)], [path for path in paths if not wanted(path)]
+def is_data(name: str) -> bool:
+    """Whether a file or folder of this name counts when a folder is read."""
+    return not (name.startswith((".", "~$", "__MACOSX")) or _NOT_DATA.fullmatch(name))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    children = (child for child in sorted(folder.iterdir()) if is_data(child.name))
+    return [path for child in children for path in (_files_in(child) if child.is_dir() else [child])]
 
 
 def find_text_files(names: Iterable[PathLike]) -> list[Path]:
@@ -66,7 +65,8 @@ def find_text_files(names: Iterable[PathLike]) -> list[Path]:
     files: dict[Path, None] = {}
     for path in (path for name in names for path in matches(name)):
         if path.is_dir():
-            readable, others = files_in(path, format_of)
+            found = _files_in(path)
+            readable, others = list(filter(format_of, found)), [one for one in found if not format_of(one)]
             if not readable:
                 raise InputError(f"The folder {path} holds no text files. These are read: {known}.")
             if others:

@@ -25,8 +25,10 @@ def json_records(path: Path, options: ReadOptions, *, named_lines: bool) -> Iter
     with open_text(path, options.encoding) as file:
         head = file.read(1 << 16).lstrip("\ufeff \t\n")
         first, _, rest = head.partition("\n")
-        if first.startswith("[") or first.strip() == "{":
+        if first.strip() in ("[", "{"):
             by_line = False
+        elif first.startswith("["):
+            by_line = named_lines and isinstance(_parse(rest.partition("\n")[0]), dict)
         else:
             by_line = named_lines or (bool(rest.strip()) and not isinstance(_parse(first), Broken))
     with open_text(path, options.encoding) as file:

@@ -11,6 +11,7 @@ TOO_LONG = (
     f"a document is longer than the limit of {MAX_DOCUMENT_CHARS:,} characters; split it into several lines or rows"
 )
 
+_ROWS_SEARCHED = 10
 _TEXT_NAMES = {"text", "content", "正文", "内容", "內容", "文本"}
 _METADATA_NAMES = {"author", "date", "id", "label", "lang", "language", "source", "time", "timestamp", "url", "uuid"}
 
@@ -21,6 +22,7 @@ class ReadOptions:
     encoding: str | None = None
     document_unit: Literal["line", "block", "file"] = "line"
     delimiter: str | None = None
+    quoting: Literal["auto", "excel", "none"] = "auto"
     skip_broken: bool = False
     max_documents: int | None = None
 
@@ -31,6 +33,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.document_unit not in ("line", "block", "file"):
             raise InputError(f"document_unit is {self.document_unit!r}: choose line, block or file.")
+        if self.quoting not in ("auto", "excel", "none"):
+            raise InputError(f"quoting is {self.quoting!r}: choose auto, excel or none.")
         if self.max_documents is not None and self.max_documents < 1:
             raise InputError(f"max_documents is {self.max_documents}: give 1 or more, or leave it out.")
 
@@ -87,18 +91,31 @@ def is_text_name(name: str, wanted: str) -> bool:
 
 
 def mapping_records(source: object, rows: Iterable[Record], wanted: str) -> Iterator[Record]:
-    """The text of rows that are dicts or strings. The first row with any value settles the column."""
+    """The text of rows that are dicts or strings. The first row that has a fitting column settles it."""
     column = None
+    unfit: list[Record] = []  # Rows before that one, such as a header record.
     for number, row in rows:
+        if isinstance(row, dict) and column is None and any(value is not None for value in row.values()):
+            column = find_column(wanted, row, _textual(row))
+            if column is None:
+                unfit.append((number, row))
+                if len(unfit) < _ROWS_SEARCHED:
+                    continue
+                break
+            yield from ((earlier, Broken(f"it has no field {column!r}")) for earlier, _ in unfit)
         if not isinstance(row, dict):
             yield number, row
-        elif column is None and all(value is None for value in row.values()):
-            yield number, None
         else:
-            if column is None:
-                textual = [name for name, value in row.items() if value is None or isinstance(value, str)]
-                column = choose_column(source, wanted, row, textual)
-            yield number, row[column] if column in row else Broken(f"it has no field {column!r}") if row else None
+            yield (
+                number,
+                row[column] if column in row else Broken(f"it has no field {column!r}") if column and row else None,
+            )
+    if column is None and unfit:
+        choose_column(source, wanted, unfit[0][1], _textual(unfit[0][1]))
+
+
+def _textual(row: dict[str, Any]) -> list[str]:
+    return [name for name, value in row.items() if value is None or isinstance(value, str)]
 
 
 def _plain(name: str) -> str:

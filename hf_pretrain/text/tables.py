@@ -1,5 +1,6 @@
 """CSV and TSV as spreadsheets save them, Parquet and Arrow."""
 
+import collections
 import csv
 import itertools
 import re
@@ -32,28 +33,63 @@ def csv_records(path: Path, options: ReadOptions, *, usual_delimiter: str) -> It
         if not "".join(sample).strip():
             return
         header = _find_header(path, sample, options, usual_delimiter)
-        dialect = _dialect(header, sample[header.line :], usual_delimiter)
-        column = _column(path, header, list(csv.reader(sample[header.line :], **dialect)), options.text_column)
+        dialect = _dialect(header, sample[header.line :], usual_delimiter, options.quoting)
+        rows = [row for row in csv.reader(sample[header.line :], **dialect) if "".join(row).strip()]
+        column = _column(path, header, rows, options.text_column)
+        # Some programs end every row with a delimiter.
+        widest = max(len(header.cells), min(map(len, rows), default=0) if len(rows) > 1 else 0)
+        in_doubt = options.quoting == "auto" and header.delimiter == "\t"
 
-        body = itertools.chain(sample[header.line :], (_whole(path, number, line) for number, line in numbered))
-        reader = csv.reader(body, strict=True, **dialect)
+        body = _Lines(itertools.chain(sample[header.line :], (_whole(path, number, line) for number, line in numbered)))
+        reader, number = csv.reader(body, strict=True, **dialect), header.line + 1
         while True:
-            number = header.line + reader.line_num + 1
+            value: Any
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error as error:
-                reason = TOO_LONG if "field limit" in str(error) else f"its quotes do not pair up ({error})"
-                yield number, Broken(reason)
-                continue
-            if not "".join(cells).strip() or cells == header.cells:
-                yield number, None
-            elif len(cells) <= column or "".join(cells[len(header.cells) :]).strip():
-                reason = f"it has {len(cells)} cells where the header has {len(header.cells)}"
-                yield number, Broken(f"{reason}; a text that holds {header.delimiter!r} or a line end needs quotes")
+                quotes = f"its quotes do not pair up ({error}); if quotes are plain text here, pass --quoting none"
+                value = Broken(TOO_LONG if "field limit" in str(error) else quotes)
             else:
-                yield number, cells[column]
+                value = _cell(cells, header, column, widest)
+                if in_doubt and any("\n" in cell and "\t" in cell for cell in cells):
+                    value = Broken(
+                        "its quotes enclose several rows, or one text; settle it with --quoting none or excel"
+                    )
+            yield number, value
+            number += body.settle(first_only=isinstance(value, Broken))
+
+
+class _Lines:
+    """Lines for the CSV reader. A stray quote swallows the lines after it, so those can be handed out again."""
+
+    def __init__(self, source: Iterator[str]) -> None:
+        self._source, self._again = source, collections.deque[str]()
+        self._taken: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        self._taken.append(self._again.popleft() if self._again else next(self._source))
+        return self._taken[-1]
+
+    def settle(self, first_only: bool) -> int:
+        """Be done with the lines of a record, or with its first alone. Returns how many that is."""
+        taken, self._taken = self._taken, []
+        if first_only:
+            self._again.extendleft(reversed(taken[1:]))
+        return 1 if first_only else len(taken)
+
+
+def _cell(cells: list[str], header: _Header, column: int, widest: int) -> str | Broken | None:
+    if not "".join(cells).strip() or cells == header.cells:
+        return None
+    if not column < len(cells) <= widest or "".join(cells[len(header.cells) :]).strip():
+        reason = f"it has {len(cells)} cells where the header has {len(header.cells)}"
+        return Broken(f"{reason}; a text that holds {header.delimiter!r} or a line end needs quotes")
+    return cells[column]
 
 
 def _whole(path: Path, number: int, line: str | Broken) -> str:
@@ -80,17 +116,26 @@ def _find_header(path: Path, sample: list[str], options: ReadOptions, usual: str
                 f"{path}, line {split[0].line}: the header splits at both {split[0].delimiter!r} and "
                 f"{split[1].delimiter!r}. Settle it with --delimiter."
             )
+        if split and _continues_a_table(split[0], sample):
+            break  # A cell that happens to say "text".
         if named:
             return split[0] if split else named[0]._replace(delimiter=given or _NO_DELIMITER)
     return max((one for candidates in readings[:5] for one in candidates), key=lambda one: len(one.cells))
 
 
-def _dialect(header: _Header, body: list[str], usual: str) -> dict[str, Any]:
+def _continues_a_table(row: _Header, sample: list[str]) -> bool:
+    above = next(csv.reader(sample[max(row.line - 2, 0) : row.line - 1], delimiter=row.delimiter), [])
+    return sum(map(bool, above)) >= max(sum(map(bool, row.cells)), 2)
+
+
+def _dialect(header: _Header, body: list[str], usual: str, quoting: str) -> dict[str, Any]:
     """Programs write TSV with no quoting, spreadsheets with. A quote that closes in mid-cell tells them apart."""
     dialect: dict[str, Any] = {"delimiter": header.delimiter}
     if len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):
         dialect["skipinitialspace"] = True
-    if header.delimiter == "\t" or usual == "\t":
+    if quoting == "none":
+        dialect["quoting"] = csv.QUOTE_NONE
+    elif quoting == "auto" and "\t" in (header.delimiter, usual):
         try:
             list(csv.reader(body, strict=True, **dialect))
         except csv.Error as error:

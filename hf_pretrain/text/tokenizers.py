@@ -57,6 +57,18 @@ def train_tokenizer(
     return train(sample, vocab_size, list(extra_special_tokens))
 
 
+def unframed(tokenizer: Any) -> Any:
+    """A trained tokenizer for a causal model. It adds nothing to a prompt: an end token would start a new document."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.post_processor = processors.TemplateProcessing("$A")
+    roles = {f"{role}_token": getattr(tokenizer, f"{role}_token") for role in ("pad", "unk", "mask")}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=tokenizer.eos_token or tokenizer.sep_token, **roles
+    )
+
+
 def _check_room(vocab_size: int, least: int) -> None:
     if vocab_size < least:
         raise InputError(f"--vocab_size {vocab_size} leaves no room for text: give at least {least}.")

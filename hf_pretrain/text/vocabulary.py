@@ -94,7 +94,7 @@ class Vocabulary:
             return token.replace("▁", " ").encode()
         if self.continues(token):
             return token.removeprefix(self.continuation).encode()
-        return (" " + token if is_spaced(token[0]) else token).encode()
+        return (" " + token if is_spaced(token[0]) or token in "([{“‘«" else token).encode()
 
     def continues(self, token: str) -> bool:
         """Whether WordPiece marks `token` as the rest of a word."""

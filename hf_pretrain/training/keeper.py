@@ -23,6 +23,8 @@ class Keeper:
         self.args, self.writer, self.folder = args, writer, Path(args.output_dir)
         self._token, args.hub_token = args.hub_token, None  # The Trainer pickles its arguments.
         self.milestone: int | None = None  # A step whose checkpoint is never rotated away.
+        self.caller_waits = False  # For the backup, after it has saved the final model and left the last collective.
+        self.notes: dict[str, str] = {}  # More for each checkpoint's manifest.
         self._best_step: int | None = None
         self._repo: Repo | None = None
         self._backup: Backup | None = None
@@ -55,16 +57,18 @@ class Keeper:
                 logger.info("Resuming from %s.", checkpoint)
             if self._repo is not None and self.args.hub_strategy != "end" and rank() == 0:
                 self._backup = Backup(self._repo, keep_all=self.args.hub_strategy == "all_checkpoints")
-            try:
-                yield checkpoint
-                if self._backup is not None:
-                    self._backup.wait()
-                    self._rotate()
-            finally:
-                self._backup = None
+            yield checkpoint
+            if not self.caller_waits:
+                self.wait_for_backup()
+
+    def wait_for_backup(self) -> None:
+        backup, self._backup = self._backup, None
+        if backup is not None:
+            backup.wait()
+            self._rotate()
 
     def save(self, step: int, write: Callable[[Path], None], best_step: int | None = None) -> None:
-        checkpoint = save_checkpoint(self.folder, step, write, self._facts)
+        checkpoint = save_checkpoint(self.folder, step, write, self._facts | self.notes)
         logger.info("Saved %s.", checkpoint)
         self._best_step = best_step
         if self._backup is not None:

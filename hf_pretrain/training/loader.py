@@ -1,7 +1,6 @@
 """Deal each global batch to ranks and micro-batches."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -56,19 +55,10 @@ def train_loader(stream: SampleStream, collator: Any, args: Any) -> torch.utils.
     )
 
 
-def collate_columns(collator: Any, columns: Collection[str], rows: list[Any]) -> Any:
-    return collator(
-        [{k: v for k, v in row.items() if k in columns} if isinstance(row, Mapping) else row for row in rows]
-    )
-
-
-def planned_steps(stream: SampleStream, collator: Any, args: Any) -> int:
-    """The run's length, from `max_steps`, `max_tokens` or the epochs."""
-    if args.max_steps > 0 and args.max_tokens is None:
-        return args.max_steps
-    samples = args.num_train_epochs * stream.epoch_length
-    if args.max_tokens is not None:
-        count = min(_MEASURED_SAMPLES, stream.epoch_length)
-        batches = (stream.__getitems__(range(at, min(at + 64, count))) for at in range(0, count, 64))
-        samples = args.max_tokens * count / sum(int(count_batch(collator(rows), False)[0]) for rows in batches)
-    return math.ceil(samples / global_batch(args))
+def planned_samples(stream: SampleStream, collator: Any, args: Any) -> float | None:
+    """The run's length, from `max_tokens` or the epochs. None if it is given in steps."""
+    if args.max_tokens is None:
+        return None if args.max_steps > 0 else args.num_train_epochs * stream.epoch_length
+    count = min(_MEASURED_SAMPLES, stream.epoch_length)
+    batches = (stream.__getitems__(range(at, min(at + 64, count))) for at in range(0, count, 64))
+    return args.max_tokens * count / sum(int(count_batch(collator(rows), False)[0]) for rows in batches)

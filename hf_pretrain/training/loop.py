@@ -13,7 +13,7 @@ from accelerate.utils import send_to_device
 
 from ..callbacks.divergence import DivergenceGuard
 from ..callbacks.offset import global_batch
-from ..callbacks.position import Position
+from ..callbacks.position import Position, steps_for
 from ..callbacks.ranks import rank, world_size
 from ..callbacks.stopping import StopRequests
 from ..callbacks.tally import Step, Tally, count_labels
@@ -25,8 +25,8 @@ from .arguments import PretrainArguments
 from .checks import check_launch, check_model
 from .evaluation import Evaluator
 from .keeper import Keeper
-from .loader import planned_steps, train_loader
-from .optimizers import make_optimizer
+from .loader import planned_samples, train_loader
+from .optimizers import OptimizerSettings, make_optimizer
 from .schedule import Schedule
 from .scorer import Scorer
 
@@ -60,19 +60,19 @@ class ResumableLoop:
         self.keeper = Keeper(args, "ResumableLoop")
         check_launch(args, accelerator, model)
         check_model(model, collator)
-        self.step, self.max_steps = 0, planned_steps(stream, collator, args)
-        schedule = Schedule.of(args, self.max_steps)
-        if schedule is None or accelerator.gradient_accumulation_steps != 1:
+        self.step, self._planned_samples = 0, planned_samples(stream, collator, args)
+        self._plan(None)
+        if accelerator.gradient_accumulation_steps != 1:
+            raise InputError("Leave the Accelerator's gradient_accumulation_steps at 1, and set it in the arguments.")
+        if "epoch" in (args.save_strategy, args.eval_strategy, args.logging_strategy):
             raise InputError(
-                "A plain loop needs lr_scheduler_type cosine, linear or warmup_stable_decay, and "
-                "Accelerator(gradient_accumulation_steps=1): give the accumulation in the arguments."
+                "A plain loop logs, evaluates and saves by steps, not by epoch. Give --save_steps and its kin."
             )
-        self._schedule, self.keeper.milestone = schedule, schedule.plateau_end if args.save_plateau_end else None
         if accelerator.distributed_type == "DEEPSPEED":
             raise InputError("DeepSpeed takes over a loop's accumulation and steps. Use it through PretrainTrainer.")
         if args.push_to_hub:
             self.keeper.open_repo()
-        self._scorer = Scorer(model, args.chunked_loss)
+        self._scorer = Scorer(model, args.chunked_loss, collator)
         self._evaluator = Evaluator(self._scorer, collator, accelerator, args)
         optimizer = optimizer or make_optimizer(model, args)
         self._peaks = [group["lr"] for group in optimizer.param_groups]
@@ -80,7 +80,6 @@ class ResumableLoop:
         self.log_history: list[dict[str, float]] = []
         self._runs: dict[str, str] = {}
         self._seconds = 0.0
-        self._position = Position(stream, collator, global_batch(args))
         self._tally = Tally(accelerator.device, self._scorer.causal)
         self._stop_requests, self._guard = StopRequests(args.max_runtime), DivergenceGuard()
 
@@ -95,9 +94,12 @@ class ResumableLoop:
             if checkpoint is not None:
                 state = read_json(checkpoint / _STATE)
                 self.step, self.log_history = state["global_step"], state["log_history"]
-                self._position.restore(state["position"], self.step, self.max_steps, args.accept_data_change)
+                self._plan(state["position"])
+                self._position.restore(state["position"], self.step, args.accept_data_change)
                 self._runs, self._seconds = state["tracker_runs"], state["seconds_trained"]
+                settings = OptimizerSettings(self.optimizer)
                 self.accelerator.load_state(str(checkpoint), load_kwargs={"weights_only": True})
+                settings.reapply()
             self._position.skip_to_total(args.skip_samples)
             self._counted = self.step  # The last step that the position includes.
             self._runs = start_trackers(self.accelerator, args, self._runs)
@@ -176,14 +178,23 @@ class ResumableLoop:
         steps = {"global_step": self.step, "max_steps": self.max_steps, "seconds_trained": self._seconds}
         return steps | {"tracker_runs": self._runs, "log_history": self.log_history, "position": self._position.state()}
 
+    def _plan(self, stored: dict[str, Any] | None) -> None:
+        args, samples = self.args, self._planned_samples
+        self.max_steps = (
+            args.max_steps if samples is None else steps_for(samples, global_batch(args), self.step, stored)
+        )
+        self._position = Position(self.stream, self.collator, global_batch(args), self.max_steps)
+        if (schedule := Schedule.of(args, self.max_steps)) is None:
+            raise InputError("A plain loop needs lr_scheduler_type cosine, linear or warmup_stable_decay.")
+        self._schedule, self.keeper.milestone = schedule, schedule.plateau_end if args.save_plateau_end else None
+
     def _count_step(self) -> None:
         """Add the running step to the totals, once."""
         if self._counted == self.step:
             return
-        position, totals = self._position, self._tally.close(self.step)
-        self._guard.record(self.step, range(position.samples, position.samples + position.global_batch), totals)
-        position.samples += position.global_batch
-        position.tokens, self._counted = position.tokens + totals[0].long(), self.step
+        totals, self._counted = self._tally.close(self.step), self.step
+        self._position.advance(totals)
+        self._guard.record(self.step, self._position.last_samples, totals)
         self._seconds += time.perf_counter() - self._started
 
     def _end_step(self) -> bool:

@@ -1,6 +1,7 @@
 """AdamW, or Muon for the hidden matrices and AdamW for the rest."""
 
 import collections
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,25 @@ def make_optimizer(model: Any, args: Any) -> torch.optim.Optimizer:
     if args.optimizer == "muon":
         return Muon(parameter_groups(model, args), settings | {"momentum": args.muon_momentum})
     return torch.optim.AdamW(parameter_groups(model, args), **settings)
+
+
+class OptimizerSettings:
+    """Loading a checkpoint brings back its rate, decay and betas. This puts the run's own in their place again."""
+
+    def __init__(self, optimizer: Any, scheduler: Any = None) -> None:
+        self.optimizer, self.scheduler = optimizer, scheduler
+        names = ("initial_lr", "weight_decay", "betas", "eps", "momentum")
+        self._groups = [{name: group[name] for name in names if name in group} for group in optimizer.param_groups]
+
+    def reapply(self) -> None:
+        groups, scheduler = self.optimizer.param_groups, self.scheduler
+        for group, settings in zip(groups, self._groups, strict=True):
+            group.update(settings)
+        if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            scheduler.base_lrs = [group["initial_lr"] for group in groups]
+            scheduler.last_epoch -= 1
+            with warnings.catch_warnings(action="ignore"):  # About stepping before the optimizer has.
+                scheduler.step()
 
 
 def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:

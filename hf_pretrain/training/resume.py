@@ -39,19 +39,26 @@ def _require_sound(folder: Path, name: object) -> None:
 
 def _from_hub(output_dir: Path, address: str, token: str | None) -> Path:
     """A local checkpoint that is as new wins, so that the same command also serves a later restart."""
-    staging = output_dir / STAGING
+    staging, local = output_dir / STAGING, latest_checkpoint(output_dir)
     try:
+        if local is not None and _is_current(Path(local), address, staging, token):
+            return Path(local)
         folder = download_backup(address, staging, token)
         _require_sound(folder, address)
         final = output_dir / f"checkpoint-{read_json(folder / MANIFEST)['step']}"
-        local = latest_checkpoint(output_dir)
-        if local is not None and int(local.rpartition("-")[2]) >= int(final.name.rpartition("-")[2]):
-            logger.info("%s is at least as new as %s.", local, address)
-            return Path(local)
         remove(final)  # Only a damaged copy can be there.
         return folder.rename(final)
     finally:
         remove(staging)
+
+
+def _is_current(local: Path, address: str, staging: Path, token: str | None) -> bool:
+    try:
+        step = read_json(download_backup(address, staging, token, only=MANIFEST) / MANIFEST)["step"]
+    except InputError as error:
+        logger.warning("%s Going on from the local %s.", error, local.name)
+        return True
+    return int(local.name.rpartition("-")[2]) >= step
 
 
 def describe_training(model: Any, args: Any, writer: str) -> dict[str, str]:

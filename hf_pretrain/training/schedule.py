@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -47,14 +46,6 @@ class Schedule:
         left = (1 + math.cos(math.pi * done)) / 2 if self.cosine else 1 - done
         return self.floor + (1 - self.floor) * left
 
-
-class Scheduler(torch.optim.lr_scheduler.LambdaLR):
-    """Takes only the step from a checkpoint, so that a new peak rate or run length holds from the first step on."""
-
-    def __init__(self, optimizer: Any, schedule: Schedule) -> None:
-        super().__init__(optimizer, lambda step: schedule(step))
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch = state_dict["last_epoch"] - 1
-        with warnings.catch_warnings(action="ignore"):  # About stepping before the optimizer has.
-            self.step()
+    def scheduler(self, optimizer: Any) -> torch.optim.lr_scheduler.LambdaLR:
+        """With a plain function: the fields of a callable object would be saved, and win over new ones on resume."""
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self(step))

@@ -22,8 +22,8 @@ KNOWN_MODELS = frozenset(
 class Scorer:
     """`model` is the bare model. A call takes whichever wrapper should run it."""
 
-    def __init__(self, model: Any, chunked: bool = True) -> None:
-        self.model, self.causal = model, is_causal(model)
+    def __init__(self, model: Any, chunked: bool = True, collator: Any = None) -> None:
+        self.model, self.causal = model, is_causal(model, collator)
         known = type(model).__name__.removeprefix("FSDP") in KNOWN_MODELS
         self._head = model.get_output_embeddings() if chunked and known else None
         if type(self._head).__name__.removeprefix("FSDP") != "Linear":
@@ -34,7 +34,7 @@ class Scorer:
 
     def __call__(self, wrapper: Any, batch: Mapping[str, Any]) -> Score:
         inputs = {name: value for name, value in batch.items() if not isinstance(value, list)}
-        labels = inputs.pop("labels")
+        labels = inputs["labels"] if getattr(self.model, "reads_labels", False) else inputs.pop("labels")
         config = getattr(self.model, "config", None)
         if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=labels)

@@ -1,7 +1,5 @@
 """The Trainer for pre-training."""
 
-import functools
-import inspect
 import logging
 import math
 from collections.abc import Callable
@@ -12,6 +10,7 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
+from ..callbacks.columns import ModelColumnsOnly
 from ..callbacks.divergence import DivergenceGuard
 from ..callbacks.metrics import SmoothedMetricsCallback
 from ..callbacks.offset import CheckpointOffsetCallback
@@ -26,9 +25,9 @@ from .arguments import PretrainArguments, with_defaults
 from .checks import check_launch, check_model
 from .evaluation import Evaluator
 from .keeper import Keeper
-from .loader import collate_columns, planned_steps, train_loader
-from .optimizers import make_optimizer
-from .schedule import Schedule, Scheduler
+from .loader import planned_samples, train_loader
+from .optimizers import OptimizerSettings, make_optimizer
+from .schedule import Schedule
 from .scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -64,9 +63,11 @@ class PretrainTrainer(OpenTrainer):
         elif train_dataset is not None:
             logger.warning("An iterable dataset cannot resume exactly: it is read again from its start.")
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **named)
+        ModelColumnsOnly.install(self)
         check_launch(args, self.accelerator, self.model)
         check_model(self.model, self.data_collator)
         self._stop_requests, self._guard = StopRequests(args.max_runtime), DivergenceGuard()
+        self._own_scheduler: Any = None
         self._add_callbacks()
         self._set_scorer()
 
@@ -79,13 +80,18 @@ class PretrainTrainer(OpenTrainer):
         wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._guard = DivergenceGuard()
         with self._stop_requests, self.keeper.running(self.model, wanted) as checkpoint, self._scorer.attached():
+            if self._offset is not None:
+                self._offset.plan(self.args, self.train_dataset, checkpoint)
+            for name in ("logging_steps", "eval_steps", "save_steps"):  # A resume would report each share as a change.
+                if 0 < (getattr(self.args, name) or 0) < 1 <= self.args.max_steps:
+                    setattr(self.args, name, math.ceil(getattr(self.args, name) * self.args.max_steps))
             result = super().train(checkpoint and str(checkpoint), *others, **named)
             self._guard.check(self.model, self._is_scaled())
         return result
 
     def get_train_dataloader(self) -> Any:
         if isinstance(self.train_dataset, SampleStream):
-            return train_loader(self.train_dataset, self._collate, self.args)
+            return train_loader(self.train_dataset, self.data_collator, self.args)
         return super().get_train_dataloader()
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
@@ -112,11 +118,13 @@ class PretrainTrainer(OpenTrainer):
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if self.lr_scheduler is None or isinstance(self.lr_scheduler, Scheduler):
-            schedule = Schedule.of(self.args, num_training_steps)
-            self.lr_scheduler = schedule and Scheduler(optimizer or self.optimizer, schedule)
-            self.keeper.milestone = schedule.plateau_end if schedule and self.args.save_plateau_end else None
-        return super().create_scheduler(num_training_steps, optimizer)
+        schedule = Schedule.of(self.args, num_training_steps)
+        if schedule is not None and self.lr_scheduler in (None, self._own_scheduler):
+            self.lr_scheduler = self._own_scheduler = schedule.scheduler(optimizer or self.optimizer)
+            self.keeper.milestone = schedule.plateau_end if self.args.save_plateau_end else None
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        self._settings = OptimizerSettings(optimizer or self.optimizer, scheduler)
+        return scheduler
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if isinstance(eval_dataset, str):
@@ -125,7 +133,7 @@ class PretrainTrainer(OpenTrainer):
         if not _is_map_style(dataset):
             return super().get_eval_dataloader(dataset)
         stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
-        return torch.utils.data.DataLoader(cast(Any, stream), self.args.eval_batch_size, collate_fn=self._collate)
+        return torch.utils.data.DataLoader(cast(Any, stream), self.args.eval_batch_size, collate_fn=self.data_collator)
 
     def evaluation_loop(
         self,
@@ -193,17 +201,9 @@ class PretrainTrainer(OpenTrainer):
             self.is_deepspeed_enabled and self.args.mixed_precision == "fp16"
         )
 
-    @property
-    def _collate(self) -> Any:
-        """Another's collator gets the columns that the stock Trainer would give it."""
-        if hasattr(self.data_collator, "settings") or not self.args.remove_unused_columns:
-            return self.data_collator
-        columns = {*inspect.signature(self.model.forward).parameters, "label", "label_ids", *self.label_names}
-        return functools.partial(collate_columns, self.data_collator, columns)
-
     def _set_scorer(self) -> None:
-        self._scorer = Scorer(self.model, self.args.chunked_loss and self.args.n_gpu <= 1)
-        self._evaluator = Evaluator(self._scorer, self._collate, self.accelerator, self.args)
+        self._scorer = Scorer(self.model, self.args.chunked_loss and self.args.n_gpu <= 1, self.data_collator)
+        self._evaluator = Evaluator(self._scorer, self.data_collator, self.accelerator, self.args)
         if self._has_own_loss():
             self.loss_is_scaled_for_ga = True
 
@@ -219,35 +219,32 @@ class PretrainTrainer(OpenTrainer):
         callbacks.insert(1, TrackerRunsCallback())
         self._offset = next((one for one in callbacks if isinstance(one, CheckpointOffsetCallback)), None)
         if isinstance(self.train_dataset, SampleStream):
-            args.max_steps = planned_steps(self.train_dataset, self._collate, args)
-            for name in (
-                "logging_steps",
-                "eval_steps",
-                "save_steps",
-            ):  # As a share, each would be reported as changed on resume.
-                if 0 < (getattr(args, name) or 0) < 1:
-                    setattr(args, name, math.ceil(getattr(args, name) * args.max_steps))
             if self._offset is None:
                 self._offset = CheckpointOffsetCallback(args.skip_samples, args.accept_data_change)
                 callbacks.insert(1, self._offset)
+            if self._offset.planned_samples is None or args.max_tokens is not None:
+                self._offset.planned_samples = planned_samples(self.train_dataset, self.data_collator, args)
             self._offset.on_init_end(args, self.state, self.control)
         if not any(isinstance(one, SmoothedMetricsCallback) for one in callbacks):
             callbacks.append(SmoothedMetricsCallback(peak_tflops=args.peak_tflops))
-        callbacks += [_StepEndCallback(self._after_step), StopCallback(self._stop_requests)]
+        callbacks += [_Hooks(lambda: self._settings.reapply(), self._after_step), StopCallback(self._stop_requests)]
 
     def _after_step(self) -> None:
         step, position = self.state.global_step, self._offset and self._offset.position
-        samples = range(position.samples - position.global_batch, position.samples) if position else None
-        self._guard.record(step, samples, Tally.of(self).close(step))
+        self._guard.record(step, position.last_samples if position else None, Tally.of(self).close(step))
         self.control.should_save |= step == self.keeper.milestone and self.args.save_strategy != "no"
 
 
-class _StepEndCallback(TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
+class _Hooks(TrainerCallback):
+    def __init__(self, after_loading: Callable[[], None], after_step: Callable[[], None]) -> None:
+        self.after_loading, self.after_step = after_loading, after_step
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step:
+            self.after_loading()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.action()
+        self.after_step()
 
 
 def _is_map_style(dataset: Any) -> bool:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 from hf_pretrain import (
     CheckpointOffsetCallback,
@@ -131,3 +131,24 @@ def test_it_says_what_it_cannot_set(tmp_path):
     late.add_callback(CheckpointOffsetCallback())
     with pytest.raises(InputError, match="ignore_data_skip=True, train_sampling_strategy"):
         late.train()
+
+
+def test_a_length_in_epochs_stays_the_same_data_under_another_batch(tmp_path):
+    train(tmp_path, At(4), data=documents(16), num_train_epochs=1)
+    assert train(
+        tmp_path, resume=True, data=documents(16), num_train_epochs=1, per_device_train_batch_size=4
+    ).seen == keys(8, 16)
+
+
+def test_a_stock_collator_gets_only_the_models_columns(tmp_path):
+    stream = SampleStream([{"text": "今天", "input_ids": [2, 150, 151, 3]}] * 4)
+    args, collator = (
+        arguments(tmp_path, TrainingArguments, max_steps=1),
+        DataCollatorForLanguageModeling(TOKENIZER, mlm=False),
+    )
+    assert (
+        Trainer(make_model("gpt2", TOKENIZER), args, collator, stream, callbacks=[CheckpointOffsetCallback()])
+        .train()
+        .training_loss
+        > 0
+    )

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from hf_pretrain import DataCollatorForCausalLM as Causal
 from hf_pretrain import InputError, MemmapDataset, PretrainTrainer
 from hf_pretrain.data.megatron import index_bytes
 
-from ..parts import arguments, counting_tokenizer, make_model
+from ..parts import arguments, counting_tokenizer, make_model, make_tokenizer
 
 TOKENIZER, END = counting_tokenizer(300), 3
 
@@ -41,3 +43,26 @@ def test_a_model_that_cannot_isolate_is_refused(tmp_path):
     PretrainTrainer(make_model("llama", TOKENIZER), arguments(tmp_path), collator)
     with pytest.raises(InputError, match="cross the edges"):
         PretrainTrainer(make_model("bloom", TOKENIZER), arguments(tmp_path), collator)
+
+
+def test_padding_left_on_in_the_tokenizer_is_not_trained_on():
+    tokenizer = copy.deepcopy(make_tokenizer("bpe"))
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer("a", padding="max_length", max_length=32)
+    assert Causal(tokenizer)(["The river"])["labels"].tolist() == [make_tokenizer("bpe")("The river").input_ids]
+
+
+def test_labels_are_shifted_for_a_model_of_any_name(tmp_path):
+    class Own(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = make_model("gpt2", TOKENIZER)
+
+        def forward(self, input_ids, **others):
+            return self.inner(input_ids)
+
+    ids = torch.arange(200, 210)
+    loss = PretrainTrainer(model := Own(), arguments(tmp_path), Causal(TOKENIZER)).evaluate([{"input_ids": ids}])[
+        "eval_loss"
+    ]
+    assert loss == pytest.approx(model.inner(ids[None], labels=ids[None]).loss.item(), abs=1e-5)

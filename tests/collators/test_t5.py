@@ -103,3 +103,9 @@ def test_a_mixture_of_ones_own():
         mine([{"input_ids": [150] * 40}] * 2000)["input_ids"][:, 0] == next(iter(MODES))
     ).float().mean() == pytest.approx(0.75, abs=0.03)
     assert TOKENIZER.decode(mine.variants()["b"](["今天"])["input_ids"][0]).startswith("The")
+
+
+@pytest.mark.parametrize("kind", [Spans, UL2])
+def test_a_window_of_one_token_documents_is_cut_to_fit(kind, caplog):
+    batch = kind(TOKENIZER, 64)([{"input_ids": [150, 1] * 34 + [150]}] * 20)
+    assert batch["input_ids"].shape[1] <= 64 and caplog.text.count("Truncated") == 1

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hf_pretrain import InputError, MemmapDataset, TokenCorpus
+from hf_pretrain.data.corpus import holds_tokens
 from hf_pretrain.data.megatron import index_bytes
 
 from ..parts import make_tokenizer
@@ -103,3 +104,11 @@ def test_sentences_of_a_bare_file_are_found_from_its_ids(corpus, tmp_path):
 def test_a_real_megatron_file(real_data):
     corpus = TokenCorpus(real_data / "megatron")
     assert (len(corpus), corpus.num_tokens, sum(map(len, corpus))) == (100, 5945, 5945)
+
+
+def test_a_folder_of_text_and_tokens_is_not_guessed_at(tmp_path):
+    assert holds_tokens(write(tmp_path, {"labels.npy": npy(IDS), "a.jsonl": b""})) and not holds_tokens(
+        tmp_path / "*.jsonl"
+    )
+    with pytest.raises(InputError, match="both tokens"):
+        holds_tokens(tmp_path)

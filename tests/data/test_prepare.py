@@ -69,8 +69,9 @@ def test_parts_open_as_one_corpus_once_all_are_there(copies, text_file, corpus, 
     inputs = [str(shutil.copy(text_file, tmp_path / f"{number}.jsonl")) for number in range(copies)]
     words = ["prepare", *inputs, "--tokenizer", str(corpus.path / "tokenizer"), "--output", str(tmp_path / "out")]
     main([*words, "--shard", "1/2"])
-    with pytest.raises(InputError, match=r"i in \[0\]"):
-        TokenCorpus(tmp_path / "out")
+    for folder in (tmp_path / "out", tmp_path):
+        with pytest.raises(InputError, match=r"i in \[0\]"):
+            TokenCorpus(folder)
     main([*words, "--shard", "0/2"])
     assert sorted(map(tuple, TokenCorpus(tmp_path / "out"))) == sorted(list(map(tuple, corpus)) * copies)
 

@@ -11,6 +11,7 @@ from transformers import DataCollatorForLanguageModeling, default_data_collator
 from hf_pretrain import InputError, MemmapDataset, Sample, SampleStream, TokenCorpus
 from hf_pretrain.data import indexes
 from hf_pretrain.data.holdout import hold_out
+from hf_pretrain.data.megatron import index_bytes
 from hf_pretrain.text.boundaries import DOCUMENT, SENTENCE
 
 from ..parts import make_tokenizer
@@ -101,3 +102,13 @@ def test_whole_documents_are_held_out(corpus, indexed, tmp_path):
     assert sorted(token for start, stop in train + held for token in range(start, stop)) == list(range(len(tokens)))
     assert all(tokens[edge - 1] == TOKENIZER.sep_token_id for span in held for edge in span)
     assert 0.05 <= sum(stop - start for start, stop in held) / len(tokens) < 0.12
+
+
+def test_of_long_documents_the_most_fitting_one_is_held_out(tmp_path, caplog):
+    def held(*sizes):
+        np.zeros(sum(sizes), "<u2").tofile(tmp_path / f"{len(sizes)}.bin")
+        (tmp_path / f"{len(sizes)}.idx").write_bytes(index_bytes(np.array(sizes), "<u2"))
+        return hold_out(TokenCorpus(tmp_path / str(len(sizes))), 0.02, None)[1]
+
+    assert held(30, 1100, 900) == [(0, 30)] and not caplog.text
+    assert held(1100, 900) == [(1100, 2000)] and "45%" in caplog.text

@@ -259,3 +259,19 @@ def test_each_real_file_trains(real_data, tmp_path):
     more = f"--max_documents 3 --max_steps 2 --train_weights {' '.join('1' * len(files))}"
     assert run_recipe("causal_lm", [*flags(None, tmp_path, more), "--train_file", *files]) == 0
     assert (tmp_path / "train.log").read_text().count("passes over it") == 7
+
+
+@pytest.mark.parametrize("name", ["bart", "accelerate_loop"])
+def test_skipping_from_a_named_checkpoint_with_another_batch_and_restarts(name, tmp_path):
+    text, out = write_jsonl(tmp_path / "a.jsonl", CHINESE[:1] * 25), tmp_path / "out"
+    assert run_recipe(name, flags(text, out, "--num_train_epochs 1 --max_runtime 0.1")) == 75
+    more = f"--num_train_epochs 1 --max_runtime 0.1 --gradient_accumulation_steps 2"
+    more += f" --skip_samples 5 --resume_from_checkpoint {out}/checkpoint-1"
+    assert [run_recipe(name, flags(text, out, more)) for _ in range(3)] == [75, 75, 0]  # 4 + 8 + 8 + 8 of 24 rows.
+    assert '"samples": 33' in (out / "checkpoint-4/trainer_state.json").read_text()
+
+
+def test_a_trained_causal_tokenizer_adds_nothing_to_a_prompt(text_file, tmp_path):
+    run_recipe("causal_lm", flags(text_file, tmp_path, "--max_steps 1"))
+    tokenizer = tf.AutoTokenizer.from_pretrained(tmp_path)
+    assert dict(tokenizer("今")) == {"input_ids": tokenizer.convert_tokens_to_ids(["今"]), "attention_mask": [1]}

@@ -125,6 +125,7 @@ BROKEN = {
     "deep.jsonl": b'{"text": "a"}\n{"text": "b", "x": ' + b"[" * 300 + b"]" * 300 + b'}\n{"text": "c"}\n',
     "deeper.jsonl": b'{"text": "a"}\n' + b"[" * 10**6 + b'\n{"text": "c"}\n',
     "bytes.txt": b"\xef\xbb\xbfa\n\xff\nc\n",
+    "quote.csv": b'id,text\n1,"b\n2,a\n3,c\n',
     "cells.csv": b"id,text\n1,b,b\n2,a\n3,c\n",
 }
 
@@ -143,6 +144,9 @@ def test_a_broken_line_is_named_or_counted(name, tmp_path):
     [
         ("a.jsonl", b'{"title": "a", "content": "b"}', "'title', 'content'.*--text_column"),
         ("a.csv", b"text,a;text\n1,2;3", "--delimiter"),
+        ("a.csv", b"id,type,body\n1,video,a\n2,text,b\n3,image,c", "no column 'text'"),
+        ("a.csv", b"id,text,note\n1,a,\n2,Hello, world,", "line 3.*4 cells"),
+        ("a.tsv", b'id\ttext\n1\t"Wait\n2\tfor\n3\tme."', "line 2.*--quoting"),
         ("a.csv", b"text,text\na,b", "two columns"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2.*cut short"),
         ("a.txt.gz", gzip.compress(PLAIN.encode())[:-12], "whole"),
@@ -174,3 +178,16 @@ def test_a_json_array_larger_than_the_buffer_is_streamed(tmp_path):
     texts = [f'text {number} \\ " ' * (number % 900) + "." for number in range(0, 3000, 7)]
     (tmp_path / "a.json").write_text(json.dumps([{"n": 1.5, "text": text} for text in texts]))
     assert read(tmp_path / "a.json") == texts
+
+
+@pytest.mark.parametrize("first", ["[broken", '{"meta": "a header"}'])
+def test_a_bad_first_line_can_be_skipped_too(first, tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{first}\n{jsonl()}")
+    with pytest.raises(InputError, match="line 1"):
+        read(tmp_path / "a.jsonl")
+    assert read(tmp_path / "a.jsonl", skip_broken=True) == TEXTS
+
+
+def test_quoting_can_be_settled(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb"\n')
+    assert [read(tmp_path / "a.tsv", quoting=way) for way in ("none", "excel")] == [['"a', 'b"'], ["a\n2\tb"]]

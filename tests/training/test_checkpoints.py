@@ -190,9 +190,11 @@ def test_a_muon_run_extends_from_the_end_of_its_plateau(tmp_path):
     assert torch.equal(weights(longer.model), weights(train(tmp_path / "long", max_steps=9, **settings).model))
 
 
-def test_a_new_learning_rate_holds_from_the_first_step(run):
-    rates = logged(train(run, max_steps=8, learning_rate=1e-4, min_lr_ratio=1), "learning_rate")
-    assert rates[-2:] == pytest.approx([1e-4] * 2)
+@pytest.mark.parametrize("schedule", ["cosine", "constant"])
+def test_new_optimizer_settings_hold_from_the_first_step(schedule, run):
+    trainer = train(run, max_steps=8, learning_rate=1e-4, min_lr_ratio=1, weight_decay=0.5, lr_scheduler_type=schedule)
+    assert logged(trainer, "learning_rate")[-2:] == pytest.approx([1e-4] * 2)
+    assert {group["weight_decay"] for group in trainer.optimizer.param_groups} == {0, 0.5}
 
 
 def test_loading_runs_no_code(run):
