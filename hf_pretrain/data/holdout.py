@@ -42,9 +42,8 @@ def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[
         start = next_edge(max(total * (2 * block + 1) // (2 * blocks), held[-1][1] if held else 1))
         if start < total:
             held.append((start, next_edge(start + wanted // blocks)))
-    if (
-        indexed and len(corpus) > 1 and not 0 < sum(stop - start for start, stop in held) <= 3 * wanted
-    ):  # The documents are long.
+    if indexed and len(corpus) > 1 and not 0 < sum(stop - start for start, stop in held) <= 3 * wanted:
+        # The documents are long: take the one that comes nearest.
         documents = range(0, len(corpus), -(-len(corpus) // 1000))
         spans = [(corpus.document_start(one), corpus.document_start(one + 1)) for one in documents]
         held = [min(spans, key=lambda span: abs(math.log((span[1] - span[0] + 1) / wanted)))]
