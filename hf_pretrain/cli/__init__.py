@@ -8,12 +8,14 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import exit_on_input_error
+from ..text.display import tolerate_any_console
 
 OBJECTIVES = ("bart", "span", "ul2", "mlm", "causal", "pinyin")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
+    tolerate_any_console()
     logger = logging.getLogger("hf_pretrain")
     handler, level = logging.StreamHandler(sys.stderr), logger.level
     logger.addHandler(handler)

@@ -14,6 +14,7 @@ from ..callbacks.console import duration
 from ..callbacks.ranks import rank
 from ..publish.curves import HISTORY, History
 from ..storage import atomic
+from ..text.display import tolerate_any_console
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 @contextlib.contextmanager
 def logging_to(output_dir: Path) -> Iterator[None]:
     """Time-stamped lines, from the main process only."""
+    tolerate_any_console()
     package = logging.getLogger("hf_pretrain")
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if rank() == 0:

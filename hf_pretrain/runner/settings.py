@@ -102,9 +102,9 @@ def _load(path: Path) -> dict[Any, Any]:
             content = readers[path.suffix.lower()](file.read().removeprefix("\ufeff"))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read --config {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | None):
+    if not content or not isinstance(content, dict):
         raise InputError(f"--config {path} must hold names with their values, such as max_steps and 1000.")
-    return content or {}
+    return content
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

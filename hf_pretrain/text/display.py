@@ -1,6 +1,8 @@
 """Ids as a person wants to read them."""
 
+import io
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +17,12 @@ def readable(tokenizer: Any, ids: Iterable[int], limit: int | None = None) -> st
         text = _SPACE_BY_WIDE.sub("", text)
     text = printable(text)
     return text if limit is None or len(text) <= limit else text[:limit] + "…"
+
+
+def tolerate_any_console() -> None:
+    """Under an ASCII locale, as on some clusters, Chinese is printed as escapes and does not crash the program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def printable(text: str) -> str:

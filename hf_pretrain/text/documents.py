@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import logging
 import lzma
 import math
 import os
@@ -17,6 +18,8 @@ from .files import find_text_files, format_of
 from .json_files import json_records
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, Broken, ReadOptions, Record, lines, mapping_records
 from .tables import arrow_records, csv_records
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +90,13 @@ class Documents:
 
     def _texts(self, source: Any) -> Iterator[str]:
         in_lines = isinstance(source, Path) and format_of(source) not in ("parquet", "arrow")
+        found = False
         try:
             for number, value in self._records(source):
                 text = _checked(value)
                 if not isinstance(text, Broken):
                     if text:
+                        found = True
                         yield text
                     else:
                         self.skipped["empty"] += 1
@@ -104,6 +109,8 @@ class Documents:
                     )
         except (OSError, EOFError, lzma.LZMAError, zlib.error, UnicodeError) as error:
             raise InputError(f"Cannot read {_name(source)}: {error}. Check that it is whole and readable.") from error
+        if not found and len(self.sources) > 1:
+            logger.warning("%s holds no text. If it should, export it again.", _name(source))
 
     def _records(self, source: Any) -> Iterator[Record]:
         if not isinstance(source, Path):
@@ -126,7 +133,7 @@ def _plain_records(path: Path, options: ReadOptions) -> Iterator[Record]:
             yield 1, Broken(TOO_LONG) if len(text) > MAX_DOCUMENT_CHARS else text.removeprefix("\ufeff").strip("\n")
         elif options.document_unit == "line":
             for number, line in lines(file):
-                yield number, line if isinstance(line, Broken) else line.removesuffix("\n")
+                yield number, line if isinstance(line, Broken) else line.rstrip(" \t\n")
         else:
             for blank, block in itertools.groupby(lines(file), lambda item: not str(item[1]).strip()):
                 if not blank:

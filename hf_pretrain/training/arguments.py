@@ -1,6 +1,7 @@
 """`TrainingArguments` with pre-training's defaults and additions."""
 
 import dataclasses
+import math
 import os
 from typing import Any, Literal
 
@@ -55,6 +56,11 @@ class PretrainArguments(TrainingArguments):
             raise InputError(f"optimizer is {self.optimizer!r}: choose adamw or muon. --optim names the stock ones.")
         if self.max_tokens is not None and self.max_steps > 0:
             raise InputError("Both max_tokens and max_steps are given. Keep one.")
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value) and name != "max_grad_norm":
+                raise InputError(f"{name} is {value}: give a finite number.")
+        if self.learning_rate < 0:
+            raise InputError(f"learning_rate is {self.learning_rate}: give a positive number, such as 5e-4.")
         sizes = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs"
         for name in [*sizes.split(), "max_tokens", "max_runtime", "decay_end_step", "decay_steps"]:
             if getattr(self, name) is not None and not getattr(self, name) > 0:

@@ -178,6 +178,7 @@ def test_unknown_characters_can_be_added_to_a_trained_model(text_file, tmp_path)
         ("--resume_from_checkpoint nowhere", "does not exist"),
         ("--mask_ration 0.2", "Did you mean --mask_ratio"),
         ("--config typo.toml", "'learning_rat'. Did you mean learning_rate"),
+        ("--learning_rate nan", "finite"),
         ("--max_steps many", "invalid int"),
     ],
 )
@@ -265,7 +266,7 @@ def test_each_real_file_trains(real_data, tmp_path):
 def test_skipping_from_a_named_checkpoint_with_another_batch_and_restarts(name, tmp_path):
     text, out = write_jsonl(tmp_path / "a.jsonl", CHINESE[:1] * 25), tmp_path / "out"
     assert run_recipe(name, flags(text, out, "--num_train_epochs 1 --max_runtime 0.1")) == 75
-    more = f"--num_train_epochs 1 --max_runtime 0.1 --gradient_accumulation_steps 2"
+    more = "--num_train_epochs 1 --max_runtime 0.1 --gradient_accumulation_steps 2"
     more += f" --skip_samples 5 --resume_from_checkpoint {out}/checkpoint-1"
     assert [run_recipe(name, flags(text, out, more)) for _ in range(3)] == [75, 75, 0]  # 4 + 8 + 8 + 8 of 24 rows.
     assert '"samples": 33' in (out / "checkpoint-4/trainer_state.json").read_text()

@@ -43,6 +43,7 @@ ROWS = [{"text": text} for text in TEXTS]
 SAME = {
     "plain.txt": PLAIN.encode(),
     "bom crlf.TXT": PLAIN.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "trailing.txt": PLAIN.replace("\n", " \t\n").encode(),
     "old mac.txt": PLAIN.replace("\n", "\r").encode(),
     "语料 [1] (copy).txt": PLAIN.encode("utf-16"),
     "no-mark.txt": PLAIN.encode("utf-16-be"),
@@ -191,3 +192,9 @@ def test_a_bad_first_line_can_be_skipped_too(first, tmp_path):
 def test_quoting_can_be_settled(tmp_path):
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb"\n')
     assert [read(tmp_path / "a.tsv", quoting=way) for way in ("none", "excel")] == [['"a', 'b"'], ["a\n2\tb"]]
+
+
+def test_an_empty_file_among_others_is_named(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text(PLAIN)
+    (tmp_path / "b.csv").write_text("id,text\n")
+    assert read(tmp_path) == TEXTS and "b.csv holds no text" in caplog.text
