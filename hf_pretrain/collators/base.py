@@ -228,12 +228,12 @@ class Collator:
             )
 
 
-def whole_batch(rows: Sequence[Any], view: type, size: Callable[[Any], int]) -> Any:
+def whole_batch(rows: Sequence[Any], view: Any, size: Callable[[Any], int]) -> Any:
     """The arrays behind `rows`, if these are exactly the views that were read together. Else None."""
     first: Any = rows[0]
     if type(first) is not view or size(whole := first.rows) != len(rows):
         return None
     for index, row in enumerate(rows):
-        if row.__class__ is not view or row.rows is not whole or row.index != index:
+        if type(row) is not view or row.rows is not whole or row.index != index:
             return None
     return whole

@@ -13,6 +13,7 @@ from ..data.prepare import Preparation
 from ..errors import InputError
 from ..storage import cache_folder, cached
 from ..text.documents import Documents, HubDataset
+from ..text.files import format_of
 from ..text.records import ReadOptions
 from .arguments import RecipeArguments
 
@@ -40,7 +41,12 @@ def training_sources(args: RecipeArguments, built_in: Callable[[], Iterable[str]
 
 
 def open_sources(names: Sequence[Any], args: RecipeArguments) -> list[Source]:
-    tokens = [name for name in names if not isinstance(name, HubDataset) and holds_tokens(name)]
+    paths = [name for name in names if not isinstance(name, HubDataset)]
+    tokens = [
+        name
+        for name in paths
+        if holds_tokens(name) or (args.dtype and Path(name).is_file() and not format_of(Path(name)))
+    ]
     if tokens and args.max_documents:
         raise InputError(
             f"--max_documents caps text, and {tokens[0]} holds tokens. Use --max_tokens for a shorter run."

@@ -7,6 +7,7 @@ import logging
 import lzma
 import math
 import os
+import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 
 from ..errors import InputError
 from .encodings import open_text
-from .files import find_text_files, format_of
+from .files import find_text_files, format_of, guess_format
 from .json_files import json_records
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, Broken, ReadOptions, Record, lines, mapping_records
 from .tables import arrow_records, csv_records
@@ -115,7 +116,7 @@ class Documents:
     def _records(self, source: Any) -> Iterator[Record]:
         if not isinstance(source, Path):
             return mapping_records(_name(source), enumerate(source, 1), self.options.text_column)
-        match format_of(source):
+        match guess_format(source):
             case "json" | "jsonl" as kind:
                 return json_records(source, self.options, named_lines=kind == "jsonl")
             case "csv" | "tsv" as kind:
@@ -186,4 +187,6 @@ def _stamp(source: Any) -> Any:
         return [str(source), [_stamp(path) for path in sorted(local.rglob("*"))] if local.is_dir() else None]
     from datasets.fingerprint import Hasher
 
+    if isinstance(source, Iterator):  # It cannot be told from another without using it up.
+        return uuid.uuid4().hex
     return getattr(source, "_fingerprint", None) or Hasher.hash(source)

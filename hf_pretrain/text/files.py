@@ -41,6 +41,18 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(suffixes[-1]) if suffixes else None
 
 
+def guess_format(path: Path) -> str:
+    """For a file that was named outright, as `wiki_00` or `corpus.gz`: its suffix, else its first bytes."""
+    if known := format_of(path):
+        return known
+    with open_bytes(path) as file:
+        head = file.read(64).removeprefix(b"\xef\xbb\xbf").lstrip()
+    starts = {b"PAR1": "parquet", b"ARROW1": "arrow", b'{"': "jsonl", b"[{": "json"}
+    kind = next((kind for start, kind in starts.items() if head.startswith(start)), "text")
+    logger.warning("Reading %s as %s. If that is wrong, give it the right suffix.", path, kind)
+    return kind
+
+
 def matches(name: PathLike) -> list[Path]:
     """The path itself if it exists, brackets and all, or else what it matches as a glob, sorted."""
     path = Path(name).expanduser()
@@ -74,10 +86,8 @@ def find_text_files(names: Iterable[PathLike]) -> list[Path]:
                     "Passing over %d file(s) of other types in %s, such as %s.", len(others), path, others[0].name
                 )
             files.update(dict.fromkeys(readable))
-        elif format_of(path):
-            files[path] = None
         else:
-            raise InputError(f"Cannot tell the format of {path} from its name. Rename or export it as one of: {known}.")
+            files[path] = None
     return list(files)
 
 

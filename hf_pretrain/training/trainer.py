@@ -50,8 +50,14 @@ class PretrainTrainer(OpenTrainer):
         data_collator: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
-        *others: Any,
-        **named: Any,
+        processing_class: Any = None,
+        model_init: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        callbacks: Any = None,
+        optimizers: Any = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Any = None,
     ) -> None:
         args = with_defaults(args or PretrainArguments())
         self.keeper = Keeper(args, "PretrainTrainer")
@@ -62,7 +68,21 @@ class PretrainTrainer(OpenTrainer):
                 )
         elif train_dataset is not None:
             logger.warning("An iterable dataset cannot resume exactly: it is read again from its start.")
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **named)
+        super().__init__(
+            model,
+            args,
+            data_collator,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            model_init,
+            compute_loss_func,
+            compute_metrics,
+            callbacks,
+            optimizers,
+            optimizer_cls_and_kwargs,
+            preprocess_logits_for_metrics,
+        )
         ModelColumnsOnly.install(self)
         check_launch(args, self.accelerator, self.model)
         check_model(self.model, self.data_collator)

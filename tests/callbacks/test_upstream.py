@@ -7,7 +7,7 @@ import torch
 from accelerate.data_loader import prepare_data_loader
 from transformers import Trainer
 
-from hf_pretrain import InputError
+from hf_pretrain import InputError, PretrainTrainer
 from hf_pretrain.callbacks.upstream import PICKLED_ARGUMENTS, calling_trainer, isolate_loader_seed
 
 
@@ -30,6 +30,7 @@ def test_private_methods(method, parameters, mentions):
 
 
 def test_names_inside_the_trainer():
+    assert list(inspect.signature(PretrainTrainer).parameters) == list(inspect.signature(Trainer).parameters)
     assert "batch_samples" in Trainer._run_epoch.__code__.co_varnames
     assert inspect.getmodule(Trainer).TRAINING_ARGS_NAME == PICKLED_ARGUMENTS
     with pytest.raises(InputError, match="only inside"):

@@ -14,7 +14,7 @@ from hf_pretrain.runner.settings import parse_settings
 
 from ..collators.test_bart import mbart_tokenizer
 from ..launching import ROOT, final_weights, flags, history, run_recipe
-from ..parts import CHINESE, ENGLISH, documents, make_model, make_tokenizer, write_jsonl
+from ..parts import CHINESE, ENGLISH, counting_tokenizer, documents, make_model, make_tokenizer, write_jsonl
 
 RECIPES = {
     "bart": tf.AutoModelForSeq2SeqLM,
@@ -256,10 +256,16 @@ def test_report_compares_runs_finished_or_not(text_file, tmp_path, capsys):
 
 
 def test_each_real_file_trains(real_data, tmp_path):
-    files = [*sorted(real_data.glob("zh/*.jsonl")), real_data / "en/books.jsonl"]
+    files = [*sorted(real_data.glob("zh/*.jsonl")), real_data / "en/books.jsonl", real_data / "pinyin/dev.sent"]
     more = f"--max_documents 3 --max_steps 2 --train_weights {' '.join('1' * len(files))}"
     assert run_recipe("causal_lm", [*flags(None, tmp_path, more), "--train_file", *files]) == 0
-    assert (tmp_path / "train.log").read_text().count("passes over it") == 7
+    assert (tmp_path / "train.log").read_text().count("passes over it") == 8
+
+
+def test_a_real_megatron_file_trains(real_data, tmp_path):
+    counting_tokenizer(250_680).save_pretrained(tmp_path / "tokenizer")  # As many ids as the one that wrote it.
+    more = f"--tokenizer_name {tmp_path}/tokenizer --max_steps 1 --save_strategy no --max_eval_samples 2"
+    assert run_recipe("bart", flags(real_data / "megatron", tmp_path / "out", more)) == 0
 
 
 @pytest.mark.parametrize("name", ["bart", "accelerate_loop"])

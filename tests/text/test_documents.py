@@ -48,6 +48,8 @@ SAME = {
     "语料 [1] (copy).txt": PLAIN.encode("utf-16"),
     "no-mark.txt": PLAIN.encode("utf-16-be"),
     "gb.txt": PLAIN.encode("gb18030"),
+    "wiki_00": jsonl().encode(),
+    "corpus.gz": gzip.compress(PLAIN.encode()),
     "a.jsonl": jsonl().encode(),
     "nulls.jsonl": ('{"text": null}\n\n{"text": " "}\n{"text": NaN}\n' + jsonl()).encode(),
     "capital.jsonl": jsonl("Text").encode(),
@@ -154,7 +156,7 @@ def test_a_broken_line_is_named_or_counted(name, tmp_path):
         ("a.txt.zst", zstd(PLAIN.encode())[:-5], "whole"),
         ("a.parquet", b"PAR1 cut", "whole Parquet"),
         ("a.csv", b"PK\x03\x04", "Office"),
-        ("a.docx", b"", "format"),
+        ("a.dat", b"\x01\0\0\0\x02\0\0\0", "binary"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_mend(name, content, message, tmp_path):
