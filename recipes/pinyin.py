@@ -38,7 +38,7 @@ class PinyinArguments(RecipeArguments):
         """Rows are short and have one label each, so batches are larger and the nearest context counts most."""
         values = super().defaults(given)
         if given.get("model_name_or_path"):
-            return values | {"max_length": 72, "per_device_train_batch_size": 32, "learning_rate": 2e-5}
+            return values | {"max_length": 72, "per_device_train_batch_size": 32, "learning_rate": 5e-6}
         values["learning_rate"] = min(values["learning_rate"], 3e-3)
         length = {"tiny": 24, "small": 40}.get(values["model_size"], 72)
         return values | {

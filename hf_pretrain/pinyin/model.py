@@ -15,6 +15,7 @@ from .alphabet import Alphabet
 from .readings import Phrases, checked_phrases
 from .syllables import KEYS, MODES, SLOTS
 
+_KEY_GAIN = 50  # At a rate low enough to keep what BERT knows, new embeddings would otherwise never learn.
 _UNFIT = -1e4  # A logit that is out of the running, and finite in fp16.
 
 
@@ -128,14 +129,16 @@ class PinyinInputModel(BertPreTrainedModel):
         keys = F.pad(pinyin_ids, (input_ids.shape[1],) * 2).gather(1, order)
         cursor = before.sum(1) + chosen.sum(1)
         positions = torch.arange(order.shape[1], device=ids.device).expand_as(ids)
-        if getattr(config, "cursor_position", None) is not None:
+        from_nothing = getattr(config, "cursor_position", None) is not None
+        if from_nothing:
             positions = (positions - cursor[:, None] + config.cursor_position).clamp(
                 0, config.max_position_embeddings - 1
             )
         elif order.shape[1] > config.max_position_embeddings:
             raise InputError(f"A row needs {order.shape[1]} positions, more than the model has. Lower max_context.")
 
-        embeddings = self.get_input_embeddings()(ids) + self.key_embeddings(keys) * (keys != 0)[..., None]
+        gain = (keys != 0)[..., None] * (1 if from_nothing else _KEY_GAIN)
+        embeddings = self.get_input_embeddings()(ids) + self.key_embeddings(keys) * gain
         hidden = self.bert(inputs_embeds=embeddings, attention_mask=real.gather(1, order), position_ids=positions)[0]
         rows = torch.arange(len(ids), device=ids.device)
         key = keys[rows, cursor]
