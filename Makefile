@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+# pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test stress bench
 

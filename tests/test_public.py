@@ -6,6 +6,7 @@ A line of that file may be extended by an optional argument, and must never go.
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -34,7 +35,7 @@ def signature(value):
     if not callable(value) or value is hf_pretrain.InputError:
         return ""
     parts = [part.replace(annotation=part.empty) for part in inspect.signature(value).parameters.values()]
-    return str(inspect.Signature(parts))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parts)))
 
 
 def own_flags(kind, base):

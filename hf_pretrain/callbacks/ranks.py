@@ -1,5 +1,7 @@
 """Make all ranks agree: on a result, on a failure, and on being one job at all."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -38,6 +40,19 @@ def check_one_job() -> None:
             "overwrite the others. On CPUs set ACCELERATE_USE_CPU=true or pass --use_cpu; with mpirun also export "
             "MASTER_ADDR and MASTER_PORT."
         )
+
+
+def leave_job() -> None:
+    """End the process group, and its threads before the interpreter ends.
+
+    A gloo thread that frees its last tensors any later aborts the process (torch 2.13). The threads end with the last
+    reference to the group. DDP holds one from a cycle, but ours must go last: only that releases the GIL for them.
+    """
+    if dist.is_available() and dist.is_initialized():
+        held = [dist.group.WORLD]
+        dist.destroy_process_group()
+        atexit.register(held.clear)
+        atexit.register(gc.collect)  # Last in, first out.
 
 
 def gather(value: Result) -> list[Result]:

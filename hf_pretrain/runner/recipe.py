@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, Self
 
-import torch
 import transformers
 from transformers import PrinterCallback
 
 from ..callbacks.offset import global_batch
 from ..callbacks.preview import PreviewCallback
-from ..callbacks.ranks import check_one_job, launched_rank, on_main, rank
+from ..callbacks.ranks import check_one_job, launched_rank, leave_job, on_main, rank
 from ..callbacks.stopping import STOPPED_EXIT_STATUS
 from ..data.holdout import hold_out
 from ..data.stream import SampleStream
@@ -71,7 +70,7 @@ class Recipe(Generic[Arguments]):
         with contextlib.ExitStack() as stack:
             stack.enter_context(exit_on_input_error(quiet=launched_rank() != 0))
             self.args, self._settings = parse_settings(self._arguments, self._argv)
-            stack.callback(_leave_process_group)
+            stack.callback(leave_job)
             args, self._folder = self.args, Path(self.args.output_dir)
             check_one_job()
             use_idle_cores(args)
@@ -276,8 +275,3 @@ class Recipe(Generic[Arguments]):
         logger.info("Finished. The model is in %s.", self._folder)
         keeper.wait_for_backup()
         keeper.publish("End of training")
-
-
-def _leave_process_group() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()

@@ -2,9 +2,7 @@ import json
 import sys
 from pathlib import Path
 
-import torch.distributed as dist
-
-from hf_pretrain.callbacks.ranks import rank
+from hf_pretrain.callbacks.ranks import leave_job, rank
 from tests.launched.scenarios import elastic
 from tests.parts import arguments
 
@@ -13,4 +11,4 @@ arguments(root)
 found = elastic(root / "elastic")
 if rank() == 0:
     (root / "last.json").write_text(json.dumps(found))
-dist.destroy_process_group()
+leave_job()

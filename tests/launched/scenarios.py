@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.callbacks.ranks import gather, rank, world_size
+from hf_pretrain.callbacks.ranks import gather, leave_job, rank, world_size
 from hf_pretrain.training.checkpoints import find_damage, save_checkpoint
 from hf_pretrain.training.optimizers import make_optimizer
 from hf_pretrain.training.scorer import Scorer
@@ -158,4 +158,4 @@ if __name__ == "__main__":
     found["first leg"] = elastic(root / "elastic", 2)
     if rank() == 0:
         (root / "results.json").write_text(json.dumps(found))
-    dist.destroy_process_group()
+    leave_job()
