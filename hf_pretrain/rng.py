@@ -65,8 +65,8 @@ def choose(state: np.ndarray, cumulative: np.ndarray) -> int:
     """An index, drawn by the weights whose running sum is `cumulative`."""
     point = uniform(state) * cumulative[-1]
     index = 0
-    while index < len(cumulative) - 1 and cumulative[index] <= point:
-        index += 1
+    for i in range(len(cumulative) - 1):  # Stopping early would cost a mispredicted branch, which is dearer.
+        index += cumulative[i] <= point
     return index
 
 

@@ -1,4 +1,7 @@
-"""Choose spans of words that cover a given share of a text. BART and masked language models share this."""
+"""Choose spans of words that cover a given share of a text. BART and masked language models share this.
+
+An unsigned index spares the hot loops numba's check for negative ones.
+"""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +64,7 @@ def place(state: np.ndarray, words: int, lengths: np.ndarray, apart: bool) -> np
     firsts = np.empty(count + 1, np.int64)
     span = 0
     for slot in range(slots):
-        firsts[span] = slot
+        firsts[np.uint64(span)] = slot
         span += taken[slot]
     hidden = 0
     for span in range(count):
@@ -73,11 +76,11 @@ def place(state: np.ndarray, words: int, lengths: np.ndarray, apart: bool) -> np
 @kernel
 def unit_starts(levels: np.ndarray, level: int) -> np.ndarray:
     """The first token of each word (or sentence, by `level`), and then the end."""
-    starts = np.zeros(len(levels) + 1, np.int64)
-    count = min(len(levels), 1)
+    starts = np.empty(len(levels) + 1, np.int64)
+    starts[0], count = 0, min(len(levels), 1)
     for i in range(1, len(levels)):
-        starts[count] = i
-        count += levels[i] >= level
+        starts[np.uint64(count)] = i
+        count += levels[np.uint64(i)] >= level
     starts[count] = len(levels)
     return starts[: count + 1]
 

@@ -9,7 +9,7 @@ from ..callbacks.upstream import count_shifted_labels
 from ..noise.padding import IGNORED
 
 # Logits held at once. A CPU wants them near its cache; a GPU wants few, large launches.
-_CHUNK_ELEMENTS = {"cpu": 1 << 22, "other": 1 << 27}
+_CHUNK_ELEMENTS = {"cpu": 1 << 23, "other": 1 << 27}
 
 
 class Score(NamedTuple):
