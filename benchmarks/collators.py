@@ -1,7 +1,6 @@
 """Tokens per second from a prepared corpus to tensors, and from raw text."""
 
 import functools
-import itertools
 from typing import Any
 
 import datasets
@@ -31,36 +30,40 @@ def ours(bench: Bench, collator: Any, split: Any) -> tuple[Any, int]:
 
 
 def run(bench: Bench) -> None:
-    from_corpus(bench)
+    from_corpus(bench, "tokens")
+    from_corpus(bench, "sentences")
     causal(bench)
     from_text(bench)
 
 
-def from_corpus(bench: Bench) -> None:
+def from_corpus(bench: Bench, split: Any) -> None:
+    """The stock collator gets rows that are cut the same way, already in memory, and counts its tokens as we do."""
     tokenizer = AutoTokenizer.from_pretrained(bench.tokenizer_name)
     tokenizer.add_special_tokens({"extra_special_tokens": T5_TOKENS})
-    windows = hp.MemmapDataset(bench.corpus, LENGTH)
+    windows = hp.MemmapDataset(bench.corpus, LENGTH, split=split)
+    ready = [sample["input_ids"] for sample in hp.SampleStream(windows).__getitems__(range(10 * ROWS))]
     stock = DataCollatorForLanguageModeling(tokenizer)
-    ready = [sample["input_ids"] for sample in itertools.islice(windows, ROWS)]
     loaders = {
         f"DataCollatorForLanguageModeling, ready {kind}": (
-            DataLoader([{"input_ids": convert(ids)} for ids in ready] * 10, ROWS, collate_fn=stock),
-            10 * ROWS * LENGTH,
+            DataLoader([{"input_ids": convert(ids)} for ids in ready], ROWS, collate_fn=stock),
+            sum(map(len, ready)),
         )
         for kind, convert in (("lists", np.ndarray.tolist), ("arrays", np.array))
     }
-    loaders |= {
-        "BART": ours(bench, hp.DataCollatorForBartDenoising(tokenizer), "sentences"),
-        "BART, fengshen": ours(bench, hp.DataCollatorForBartDenoising.from_preset(tokenizer, "fengshen"), "sentences"),
-        "Whole-word MLM": ours(bench, hp.DataCollatorForWholeWordMLM(tokenizer), "sentences"),
-        "Span corruption": ours(bench, hp.DataCollatorForSpanCorruption(tokenizer), "tokens"),
-        "UL2": ours(bench, hp.DataCollatorForUL2(tokenizer), "tokens"),
+    collators = {
+        "BART": hp.DataCollatorForBartDenoising(tokenizer),
+        "BART, fengshen": hp.DataCollatorForBartDenoising.from_preset(tokenizer, "fengshen"),
+        "Whole-word MLM": hp.DataCollatorForWholeWordMLM(tokenizer),
+        "Span corruption": hp.DataCollatorForSpanCorruption(tokenizer),
+        "UL2": hp.DataCollatorForUL2(tokenizer),
     }
+    loaders |= {name: ours(bench, collator, split) for name, collator in collators.items()}
     seconds = median_seconds({name: functools.partial(drain, loader) for name, (loader, _) in loaders.items()})
     speeds = {name: tokens / seconds[name] for name, (_, tokens) in loaders.items()}
     baseline = max(speed for name, speed in speeds.items() if "ready" in name)
     rows = ([name, f"{speed / 1e6:.1f}", f"{speed / baseline:.1f}"] for name, speed in speeds.items())
-    table("Collators through a DataLoader, 32 x 512", ["", "M tokens/s", "Times the faster stock row"], rows)
+    title = f"Collators through a DataLoader, 32 x 512, split by {split}: {np.mean(list(map(len, ready))):.0f} a row"
+    table(title, ["", "M tokens/s", "Times the faster stock row"], rows)
 
 
 class Slices(torch.utils.data.IterableDataset):
