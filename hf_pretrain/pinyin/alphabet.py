@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..jit import leaf
 from ..text.characters import DIGIT, HAN, LOWER, SPACE, code_points, is_spaced, kinds
 from ..text.vocabulary import Vocabulary
-from .lexicon import lexicon
+from .lexicon import USUAL, lexicon
 from .syllables import KEY_IDS, KEYS, meanings
 
 DROPPED = -1
@@ -46,15 +46,16 @@ class Alphabet:
         return (kinds()[points] == HAN) & (self.table[0, points] != self.unknown)
 
     def fits(self, phrases: Mapping[str, list[int]]) -> np.ndarray:
-        """`[key, token]`: whether the key can stand for that character, by a reading that is in use."""
+        """`[key, token]`: the weight of the reading by which the key stands for that character, or 0 if none."""
         own = [
             ord(one) << 16 | reading for phrase in phrases for one, reading in zip(phrase, phrases[phrase], strict=True)
         ]
         pairs = np.concatenate([lexicon().attested, np.array(own, np.int64)])
-        pairs = pairs[self.can_label(pairs >> 16)]
-        exact = np.zeros((len(KEYS), len(self.tokens)), np.bool_)
-        exact[pairs & 0xFFFF, self.table[0, pairs >> 16]] = True
-        return np.stack([exact[[KEY_IDS[syllable] for syllable in meanings(key)]].any(0) for key in KEYS])
+        weights = np.concatenate([lexicon().weights, np.full(len(own), USUAL, np.uint8)])
+        pairs, weights = (values[self.can_label(pairs >> 16)] for values in (pairs, weights))
+        exact = np.zeros((len(KEYS), len(self.tokens)), np.uint8)
+        np.maximum.at(exact, (pairs & 0xFFFF, self.table[0, pairs >> 16]), weights)
+        return np.stack([exact[[KEY_IDS[syllable] for syllable in meanings(key)]].max(0) for key in KEYS])
 
 
 @leaf

@@ -95,7 +95,8 @@ class InputMethod:
                 else [split.keys[slot]]
             )
             fitting = model.fits[[KEY_IDS[syllable] for syllable in syllables]].any(0).nonzero()[:, 0]
-            best = row[fitting].log_softmax(0).topk(min(width, len(fitting)))
+            # BERT gives log probabilities. Any other has only ever compared characters that fit the same key.
+            best = (row[fitting].log_softmax(0) if model.from_nothing else row[fitting]).topk(min(width, len(fitting)))
             for score, token in zip(best.values.tolist(), fitting[best.indices].tolist(), strict=True):
                 guesses.append(_Guess(guess.score + score, split, (*guess.tokens, token)))
         return guesses

@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib.metadata
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from ..storage import cached, digest
 from ..text.characters import HAN, kinds
 from .syllables import KEY_IDS, SYLLABLES, normalise
 
-_REVISION = 3  # Raise it when the tables would come out differently.
+USUAL = 255  # The weight of a character's usual reading.
+_REVISION = 4  # Raise it when the tables would come out differently.
 _POINTS = 0x323B0  # Past the last Han character.
 # Dictionaries list first the reading that is commonest inside words, or the oldest. These differ on their own.
 _ALONE = {"长": "chang", "長": "chang", "嗯": "en", "谁": "shei", "誰": "shei", "著": "zhe"}
@@ -23,6 +25,7 @@ class Lexicon(NamedTuple):
     """Readings are ids of `KEYS`, with 0 for none. The phrases form a trie, whose root is node 0."""
 
     simplified: np.ndarray  # By code point.
+    weights: np.ndarray  # For each of `attested`: how common that reading of the character is, from 1 to USUAL.
     alone: np.ndarray  # By code point: the reading of a word of one character.
     in_word: np.ndarray  # By code point: the reading inside a word that no dictionary has.
     attested: np.ndarray  # Sorted (code point << 16 | reading) that are in use.
@@ -86,14 +89,17 @@ def _compile() -> Lexicon:
             votes[ord(character)][reading] += 1
 
     alone, in_word = np.zeros((2, _POINTS), np.uint16)
-    attested = []
+    weights = {}
     for point, readings in possible.items():
         counts = votes[fold[point]]
         alone[point] = KEY_IDS[_ALONE[chr(point)]] if chr(point) in _ALONE else readings[0]
         in_word[point] = max(readings, key=lambda reading: counts[reading] + 2 * (reading == readings[0]))
-        used = {readings[0], int(alone[point]), *(reading for reading in readings if counts[reading])}
-        attested += [point << 16 | reading for reading in used]
-    return Lexicon(simplified, alone, in_word, np.sort(attested), *_trie(phrases.items()))
+        for reading in filter(counts.get, readings):
+            weights[point << 16 | reading] = math.ceil(USUAL * counts[reading] / max(counts.values()))
+        # Phrases undercount what mostly stands alone, such as 的 read as de.
+        weights[point << 16 | readings[0]] = weights[point << 16 | int(alone[point])] = USUAL
+    attested, ordered = zip(*sorted(weights.items()), strict=True)
+    return Lexicon(simplified, np.array(ordered, np.uint8), alone, in_word, np.array(attested), *_trie(phrases.items()))
 
 
 def _trie(phrases: Iterable[tuple[str, list[int]]]) -> tuple[np.ndarray, ...]:

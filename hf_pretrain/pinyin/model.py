@@ -12,6 +12,7 @@ from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 from ..errors import InputError
 from ..text.tokenizers import load_tokenizer
 from .alphabet import Alphabet
+from .lexicon import USUAL
 from .readings import Phrases, checked_phrases
 from .syllables import KEYS, MODES, SLOTS
 
@@ -27,7 +28,7 @@ class PinyinInputModel(BertPreTrainedModel):
 
     It reads `[CLS] prefix chosen [MASK] ... suffix [SEP]`, with a mask for each character still to come, and adds an
     embedding of its key to each place of the run. That embedding starts at zero, so a model made from BERT starts as
-    BERT itself, held to the characters that fit.
+    BERT itself, held to the characters that fit. A character counts for less where the key is a rare reading of it.
     """
 
     fits: torch.Tensor
@@ -43,7 +44,7 @@ class PinyinInputModel(BertPreTrainedModel):
         self.bert = BertModel(config, add_pooling_layer=False)
         self.cls = BertOnlyMLMHead(config)
         self.key_embeddings = torch.nn.Embedding(len(KEYS), config.hidden_size)
-        self.register_buffer("fits", torch.zeros(len(KEYS), config.vocab_size, dtype=torch.bool))
+        self.register_buffer("fits", torch.zeros(len(KEYS), config.vocab_size, dtype=torch.uint8))
         self.register_buffer("keys_trained", torch.zeros(len(KEYS), dtype=torch.int64))  # How often each was typed.
         self.post_init()
 
@@ -66,6 +67,11 @@ class PinyinInputModel(BertPreTrainedModel):
         config.cursor_position = config.max_position_embeddings // 2
         return cls(config).to(dtype)
 
+    @property
+    def from_nothing(self) -> bool:
+        """As against from a BERT."""
+        return getattr(self.config, "cursor_position", None) is not None
+
     def use_tokenizer(self, tokenizer: Any, phrases: Phrases | None = None) -> None:
         """Learn which tokens fit which keys. It is saved with the weights."""
         alphabet = Alphabet(tokenizer)
@@ -74,7 +80,7 @@ class PinyinInputModel(BertPreTrainedModel):
         fits = torch.from_numpy(alphabet.fits(checked_phrases(phrases))).to(self.device)
         known = self.fits if hasattr(self.config, "mask_token_id") else self.fits[:, :0]
         self.fits = F.pad(fits, (0, self.config.vocab_size - fits.shape[1]))
-        self.fits[:, : known.shape[1]] |= known
+        self.fits[:, : known.shape[1]].clamp_(min=known)
         self.config.update({"mask_token_id": alphabet.mask, "sep_token_id": alphabet.end, "pad_token_id": alphabet.pad})
 
     def trained_modes(self) -> dict[str, bool]:
@@ -129,25 +135,28 @@ class PinyinInputModel(BertPreTrainedModel):
         keys = F.pad(pinyin_ids, (input_ids.shape[1],) * 2).gather(1, order)
         cursor = before.sum(1) + chosen.sum(1)
         positions = torch.arange(order.shape[1], device=ids.device).expand_as(ids)
-        from_nothing = getattr(config, "cursor_position", None) is not None
-        if from_nothing:
+        if self.from_nothing:
             positions = (positions - cursor[:, None] + config.cursor_position).clamp(
                 0, config.max_position_embeddings - 1
             )
         elif order.shape[1] > config.max_position_embeddings:
             raise InputError(f"A row needs {order.shape[1]} positions, more than the model has. Lower max_context.")
 
-        gain = (keys != 0)[..., None] * (1 if from_nothing else _KEY_GAIN)
+        gain = (keys != 0)[..., None] * (1 if self.from_nothing else _KEY_GAIN)
         embeddings = self.get_input_embeddings()(ids) + self.key_embeddings(keys) * gain
         hidden = self.bert(inputs_embeds=embeddings, attention_mask=real.gather(1, order), position_ids=positions)[0]
         rows = torch.arange(len(ids), device=ids.device)
         key = keys[rows, cursor]
-        allowed = self.fits[key]
+        weights = self.fits[key]
         if self.training:
             self.keys_trained.index_add_(0, key, torch.ones_like(key))
         if labels is not None:
-            allowed[rows, labels.clamp(min=0)] = True  # Whatever the dictionaries say of it.
-        logits = self.cls(hidden[rows, cursor]).masked_fill(~allowed, _UNFIT)
+            gold = rows, labels.clamp(min=0)
+            weights[gold] = weights[gold].clamp(min=1)  # Whatever the dictionaries say of it.
+        logits = self.cls(hidden[rows, cursor])
+        if not self.from_nothing:  # That nothing which fits is likely counts against the characters already chosen.
+            logits = logits.log_softmax(-1)
+        logits = logits + torch.where(weights > 0, (weights.clamp(min=1) / USUAL).log(), _UNFIT)
         if labels is None:
             return MaskedLMOutput(logits=logits)
         count = (labels >= 0).sum() if num_items_in_batch is None else num_items_in_batch

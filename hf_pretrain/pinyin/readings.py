@@ -45,7 +45,7 @@ def read(text: str, phrases: Mapping[str, list[int]]) -> tuple[np.ndarray, np.nd
     """Each character's reading as an id of `KEYS`, and whether a word begins there (with one more for the end)."""
     tables, points = lexicon(), code_points(text)
     folded = _fold(points, tables.simplified)
-    readings, word_starts = _read(points, folded, segment(folded), *tables[1:])
+    readings, word_starts = _read(points, folded, segment(folded), *tables[2:])
     if phrases:
         for found in re.finditer("|".join(sorted(phrases, key=len, reverse=True)), text):
             readings[found.start() : found.end()] = phrases[found.group()]

@@ -6,6 +6,7 @@ import transformers as tf
 
 import hf_pretrain as hp
 from hf_pretrain.cli import main
+from hf_pretrain.pinyin.syllables import KEY_IDS
 from hf_pretrain.text.tokenizers import train_tokenizer
 
 from ..parts import CHINESE, arguments, from_hub, make_model
@@ -111,12 +112,17 @@ def test_a_model_made_from_bert_starts_as_that_bert(tmp_path):
             row["prefix"] + row.history + "[MASK]" * (len(row.run) - len(row.history)) + row["suffix"],
             return_tensors="pt",
         )
-        expected, fits = bert(**ids).logits[ids.input_ids == TOKENIZER.mask_token_id][0], logits > -1000
+        expected = bert(**ids).logits[ids.input_ids == TOKENIZER.mask_token_id][0].log_softmax(0)
+        weights = model.fits[KEY_IDS[row["pinyin"][len(row.history)]]] / 255
+        fits = logits > -1000
         assert fits[row["label"]] and fits.sum() < 20
-        torch.testing.assert_close(logits[fits], expected[fits], atol=1e-5, rtol=0)
+        torch.testing.assert_close(logits[fits], (expected + weights.log())[fits], atol=1e-5, rtol=0)
 
 
 def test_bert_base_chinese_types_with_no_training():
     name = "google-bert/bert-base-chinese"
     ime = hp.InputMethod(hp.PinyinInputModel.from_bert(name, tokenizer := from_hub(tf.AutoTokenizer, name)), tokenizer)
     assert texts(ime, "yinhang", prefix="他去", suffix="取钱。", k=1) == ["银行"]
+    # 期 is read ji in a few old phrases; and after a wrong first character, no second one is likely.
+    assert texts(ime, "shiji", prefix="这些作品经历多个", suffix="的口头传承", k=1) == ["世纪"]
+    assert texts(ime, "liliang", prefix="他重视人民抗金", suffix="，缔造了", k=1) == ["力量"]
