@@ -15,7 +15,7 @@ from .columns import ModelColumnsOnly
 from .position import Position, steps_for
 from .ranks import check_one_job
 from .tally import Tally
-from .upstream import OpenTrainer, calling_trainer, isolate_loader_seed
+from .upstream import OpenTrainer, calling_trainer, isolate_loader_seed, load_every_weight
 
 
 def global_batch(args: Any) -> int:
@@ -67,6 +67,7 @@ class CheckpointOffsetCallback(TrainerCallback, ExportableState):
 
         if not isinstance(trainer, OpenTrainer):  # That one plans once it has chosen a sound checkpoint.
             trainer.train = planned_train
+            load_every_weight(trainer)
 
     def plan(self, args: Any, stream: SampleStream, checkpoint: Any) -> None:
         """A length in epochs or tokens stays the same amount of data, whatever has become of the global batch."""

@@ -1,5 +1,7 @@
 """Every use of a private member of the Trainer or of Accelerate. `tests/callbacks/test_upstream.py` guards each."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from ..errors import InputError
 
@@ -46,6 +48,33 @@ def isolate_loader_seed(loader: Any) -> None:
     getattr(loader, "base_dataloader", loader).generator = torch.Generator()
 
 
+def load_every_weight(trainer: Any) -> None:
+    """Give a stock Trainer the loading of `OpenTrainer`."""
+    trainer._issue_warnings_after_load = functools.partial(_finish_loading, trainer)
+
+
+def _finish_loading(trainer: Any, result: Any) -> None:
+    """Load what the stock code has skipped, and do not report tied weights, which are stored once, as missing.
+
+    `save_pretrained` writes a model's published layout, such as BERT's `LayerNorm.gamma` or Mixtral's separate
+    experts. Only `from_pretrained` converts it back: a stock resume warns, and keeps their starting values.
+    """
+    model = trainer.model
+    missing = [name for name in result.missing_keys if name not in getattr(model, "all_tied_weights_keys", {})]
+    if not (missing and result.unexpected_keys and isinstance(model, PreTrainedModel)):
+        Trainer._issue_warnings_after_load(trainer, result._replace(missing_keys=missing))
+        return
+    loader = next(frame for frame in _trainer_frames() if frame.f_code.co_name.startswith("_load_"))
+    folder = loader.f_locals.get("resume_from_checkpoint") or trainer.state.best_model_checkpoint
+    widest = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
+    stored, report = type(model).from_pretrained(
+        folder, config=copy.deepcopy(model.config), dtype=widest, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise InputError(f"{folder} has no weights for {min(report['missing_keys'])}. Use the model that made it.")
+    model.load_state_dict(stored.state_dict())
+
+
 class OpenTrainer(Trainer):
     """The stock Trainer, with its checkpoint writing opened up for a subclass and its own uploads switched off."""
 
@@ -75,10 +104,7 @@ class OpenTrainer(Trainer):
             Path(output_dir or self.args.output_dir, PICKLED_ARGUMENTS).unlink(missing_ok=True)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Tied weights are stored once, which the stock code reports as missing keys on every resume."""
-        tied = getattr(self.model, "all_tied_weights_keys", {})
-        missing = [name for name in load_result.missing_keys if name not in tied]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+        _finish_loading(self, load_result)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """The stock upload races with rotation and hides its failures."""

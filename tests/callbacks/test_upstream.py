@@ -16,6 +16,8 @@ from hf_pretrain.callbacks.upstream import PICKLED_ARGUMENTS, calling_trainer, i
     [
         ("_save_checkpoint", "model trial", "self._get_output_dir( self._push_from_checkpoint("),
         ("_issue_warnings_after_load", "load_result", "load_result.missing_keys"),
+        ("_load_from_checkpoint", "resume_from_checkpoint model", "self._issue_warnings_after_load("),
+        ("_load_best_model", "", "self._issue_warnings_after_load( self.state.best_model_checkpoint"),
         ("_get_output_dir", "trial", ""),
         ("_save", "output_dir state_dict", "TRAINING_ARGS_NAME"),
         ("_push_from_checkpoint", "checkpoint_folder", ""),
