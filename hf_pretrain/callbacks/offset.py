@@ -15,7 +15,7 @@ from .columns import ModelColumnsOnly
 from .position import Position, steps_for
 from .ranks import check_one_job
 from .tally import Tally
-from .upstream import OpenTrainer, calling_trainer, isolate_loader_seed, load_every_weight
+from .upstream import OpenTrainer, allow_numbered_cpu, calling_trainer, isolate_loader_seed, load_every_weight
 
 
 def global_batch(args: Any) -> int:
@@ -53,6 +53,7 @@ class CheckpointOffsetCallback(TrainerCallback, ExportableState):
         trainer = calling_trainer()
         stream, train = _stream_of(trainer), trainer.train
         ModelColumnsOnly.install(trainer)
+        allow_numbered_cpu()
         args.ignore_data_skip, args.train_sampling_strategy, args.dataloader_in_order = True, "sequential", True
         if args.max_steps <= 0 and self.planned_samples is None:
             self.planned_samples = args.num_train_epochs * stream.epoch_length

@@ -48,6 +48,12 @@ def isolate_loader_seed(loader: Any) -> None:
     getattr(loader, "base_dataloader", loader).generator = torch.Generator()
 
 
+@functools.cache
+def allow_numbered_cpu() -> None:
+    """On several CPU processes transformers 5.17 loads the optimizer to "cpu:0", which torch refuses. 5.27 does not."""
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+
+
 def load_every_weight(trainer: Any) -> None:
     """Give a stock Trainer the loading of `OpenTrainer`."""
     trainer._issue_warnings_after_load = functools.partial(_finish_loading, trainer)
