@@ -16,8 +16,6 @@ def main() -> None:
     with Recipe(BartArguments) as recipe:
         args = recipe.args
         model, collator, stream, held_out = build(recipe)
-        if args.activation_checkpointing:
-            model.activation_checkpointing_enable()
         accelerator = Accelerator(
             cpu=args.use_cpu,
             mixed_precision=args.mixed_precision,

@@ -54,6 +54,13 @@ def allow_numbered_cpu() -> None:
     torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
+def checkpoint_activations(model: Any, args: Any) -> None:
+    """If `args` ask for it. transformers 5.17 has this under its older name only."""
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if getattr(args, name):
+        getattr(model, f"{name}_enable")(getattr(args, f"{name}_kwargs"))
+
+
 def load_every_weight(trainer: Any) -> None:
     """Give a stock Trainer the loading of `OpenTrainer`."""
     trainer._issue_warnings_after_load = functools.partial(_finish_loading, trainer)
@@ -86,6 +93,19 @@ class OpenTrainer(Trainer):
 
     optimizer: Any
     lr_scheduler: Any
+
+    def train(self, *arguments: Any, **named: Any) -> Any:
+        """Keep the ids that transformers 5.17 erases when the tokenizer lacks them, as BERT's lacks an end token."""
+        configs = [getattr(self.model, name, None) for name in ("config", "generation_config")]
+        names = ("bos_token_id", "eos_token_id")
+        self._ids = [(config, name, getattr(config, name, None)) for config in configs for name in names]
+        return super().train(*arguments, **named)
+
+    def _inner_training_loop(self, *arguments: Any, **named: Any) -> Any:
+        for config, name, value in self._ids:
+            if value is not None and getattr(config, name) is None:
+                setattr(config, name, value)
+        return super()._inner_training_loop(*arguments, **named)
 
     def save_checkpoint(self) -> None:
         raise NotImplementedError

@@ -18,6 +18,7 @@ from ..callbacks.ranks import rank, world_size
 from ..callbacks.stopping import StopRequests
 from ..callbacks.tally import Step, Tally, count_labels
 from ..callbacks.trackers import start_trackers
+from ..callbacks.upstream import checkpoint_activations
 from ..data.stream import SampleStream
 from ..errors import InputError
 from ..storage import read_json, write_json
@@ -72,6 +73,7 @@ class ResumableLoop:
             raise InputError("DeepSpeed takes over a loop's accumulation and steps. Use it through PretrainTrainer.")
         if args.push_to_hub:
             self.keeper.open_repo()
+        checkpoint_activations(model, args)
         self._scorer = Scorer(model, args.chunked_loss, collator)
         self._evaluator = Evaluator(self._scorer, collator, accelerator, args)
         optimizer = optimizer or make_optimizer(model, args)

@@ -8,7 +8,14 @@ from accelerate.data_loader import prepare_data_loader
 from transformers import Trainer
 
 from hf_pretrain import InputError, PretrainTrainer
-from hf_pretrain.callbacks.upstream import PICKLED_ARGUMENTS, calling_trainer, isolate_loader_seed
+from hf_pretrain.callbacks.upstream import (
+    PICKLED_ARGUMENTS,
+    calling_trainer,
+    checkpoint_activations,
+    isolate_loader_seed,
+)
+
+from ..parts import arguments, make_model, make_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -33,6 +40,7 @@ def test_private_methods(method, parameters, mentions):
 
 def test_names_inside_the_trainer():
     assert list(inspect.signature(PretrainTrainer).parameters) == list(inspect.signature(Trainer).parameters)
+    assert "self._inner_training_loop" in inspect.getsource(Trainer.train)
     assert "batch_samples" in Trainer._run_epoch.__code__.co_varnames
     assert inspect.getmodule(Trainer).TRAINING_ARGS_NAME == PICKLED_ARGUMENTS
     with pytest.raises(InputError, match="only inside"):
@@ -44,3 +52,10 @@ def test_an_isolated_loader_leaves_the_global_generator_alone():
     isolate_loader_seed(loader)
     before = torch.get_rng_state()
     assert len(list(loader)) == 3 and torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_activations_are_checkpointed_if_asked(wanted, tmp_path):
+    model = make_model("bart", make_tokenizer("wordpiece"))
+    checkpoint_activations(model, arguments(tmp_path, gradient_checkpointing=wanted))
+    assert model.is_gradient_checkpointing == wanted

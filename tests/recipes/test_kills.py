@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import accelerate
 import pytest
 
 from hf_pretrain import latest_checkpoint
@@ -60,6 +61,7 @@ def test_a_killed_run_ends_with_the_same_weights(script, processes, text_file, t
     assert course(folder) == course(tmp_path / "whole") and len(course(folder)) == steps
 
 
+@pytest.mark.skipif(accelerate.__version__.startswith("1.15."), reason="this launcher passes no signal on")
 def test_sigterm_to_the_launcher_saves_although_it_reaches_the_workers_too(text_file, tmp_path):
     words = flags(text_file, tmp_path, "--max_steps 100000 --logging_steps 1 --dataloader_num_workers 2")
     with started(command("recipes/bart.py", words), output=subprocess.DEVNULL) as process:

@@ -156,7 +156,7 @@ def test_activation_checkpointing_and_compilation_keep_the_mathematics(tmp_path)
     from torch._dynamo.utils import counters
 
     runs = []
-    for changes in ({}, {"activation_checkpointing": True}, {"torch_compile_backend": "eager"}):
+    for changes in ({}, {"gradient_checkpointing": True}, {"torch_compile_backend": "eager"}):
         (
             trainer := trainer_for(
                 tmp_path,
