@@ -4,6 +4,8 @@ The difference between two timings of a whole step would drown in noise. So the 
 that does next to nothing, on the same batches, and that difference is set against the real step.
 """
 
+import contextlib
+import io
 import statistics
 from typing import Any
 
@@ -50,7 +52,8 @@ def step_seconds(bench: Bench, kind: Any, model: Any, steps: int) -> float:
     previews = [hp.PreviewCallback()] if kind is IdleTrainer else []
     trainer = kind(model, args, collator, stream, callbacks=[*previews, watch := Stopwatch()])
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.train()
     return statistics.fmean(np.diff(watch.marks)[2:])
 
 

@@ -1,9 +1,10 @@
 """Preparing text, and opening a huge token file. Each measurement has a fresh process, for its peak memory."""
 
 import json
+import logging
 import multiprocessing
 import os
-import resource
+import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,10 +15,17 @@ import psutil
 
 from .bench import Bench, table
 
+COPIES = (2, 20, 200)
+
 
 def in_new_process(function: Any, *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def peak_bytes() -> int:
+    """This process's own peak. `ru_maxrss` would start at its parent's."""
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def prepare_once(how: str, text: Path, warm_up: Path, name: str) -> tuple[float, float]:
@@ -29,6 +37,7 @@ def prepare_once(how: str, text: Path, warm_up: Path, name: str) -> tuple[float,
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     datasets.disable_progress_bars()
+    logging.getLogger("hf_pretrain").setLevel(logging.ERROR)
     if how != "tokie":
         sys.modules["tokie"] = None
     for path in (warm_up, text):
@@ -41,7 +50,7 @@ def prepare_once(how: str, text: Path, warm_up: Path, name: str) -> tuple[float,
             )
         else:
             prepare(path, folder, tokenizer, num_workers=1)
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return time.process_time() - start, peak_bytes() / 1e6
 
 
 def first_batch(path: Path, name: str) -> tuple[float, float]:
@@ -63,14 +72,14 @@ def first_batch(path: Path, name: str) -> tuple[float, float]:
 
 def run(bench: Bench) -> None:
     lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in bench.texts)
-    files = {times: bench.scratch / f"text-{times}.jsonl" for times in (0, 2, 20)}
+    files = {times: bench.scratch / f"text-{times}.jsonl" for times in (0, *COPIES)}
     for times, path in files.items():
         path.write_text(lines * times or lines[: lines.index("\n") + 1], encoding="utf-8")
     ways = {"map": "datasets.map", "tokenizers": "prepare", "tokie": "prepare with tokie"}
-    jobs = [("map", 2), ("tokenizers", 2), ("tokie", 2), ("tokenizers", 20), ("tokie", 20)]
+    jobs = [(how, times) for times in COPIES for how in ways]
     results = {job: in_new_process(prepare_once, job[0], files[job[1]], files[0], bench.tokenizer_name) for job in jobs}
     rows = (
-        [ways[how], times, f"{seconds:.1f}", f"{results['map', 2][0] / 2 / (seconds / times):.1f}", f"{memory:,.0f}"]
+        [ways[how], times, f"{seconds:.1f}", f"{results['map', times][0] / seconds:.2f}", f"{memory:,.0f}"]
         for (how, times), (seconds, memory) in results.items()
     )
     table("Preparing on one core", ["", "Copies of the text", "Seconds", "Speed", "Peak MB"], rows)

@@ -1,6 +1,5 @@
 """Label tokens per second and the memory of a step: a BART of 3+3 layers and width 256, on rows of uneven length."""
 
-import resource
 from typing import Any
 
 import psutil
@@ -12,7 +11,7 @@ import hf_pretrain as hp
 from hf_pretrain.runner.arguments import SHAPES
 
 from .bench import QUIET, Bench, Stopwatch, bart, table
-from .corpora import in_new_process
+from .corpora import in_new_process, peak_bytes
 
 ROWS, ACCUMULATION, STEPS = 8, 4, 3
 OURS = "PretrainTrainer"
@@ -53,7 +52,7 @@ def measure(bench: Bench, way: str, threads: int) -> tuple[float, float]:
     gpu = torch.cuda.is_available()
     before = torch.cuda.memory_allocated() if gpu else psutil.Process().memory_info().rss
     trainer.train()
-    peak = torch.cuda.max_memory_allocated() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_allocated() if gpu else peak_bytes()
     return labels / (watch.marks[-1] - watch.marks[1]), (peak - before) / 1e9
 
 
