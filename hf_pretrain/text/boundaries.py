@@ -8,9 +8,10 @@ import numpy as np
 
 from ..jit import kernel, leaf
 from .characters import DIGIT, EDGE, HAN, LOWER, SPACE, UPPER, kinds, text_of
+from .normal_forms import NormalForms
 from .sentences import sentence_starts
 from .spelling import lay_out
-from .vocabulary import Vocabulary, edges_of
+from .vocabulary import Vocabulary
 
 # Each level includes those below it: a token that begins a sentence also begins a word.
 INSIDE, WORD, SENTENCE, DOCUMENT = range(4)
@@ -27,14 +28,13 @@ class BoundaryFinder:
     def __call__(self, tokens: np.ndarray, edges: np.ndarray, texts: Sequence[str] | None = None) -> np.ndarray:
         """The level of each token of the rows `tokens[edges[i]:edges[i + 1]]`."""
         vocabulary = self.vocabulary
-        encoded = []
+        text = np.empty(0, np.uint8), edges[:0]
         if texts is not None and vocabulary.family != "bytes":  # Byte BPE loses nothing.
-            encoded = [self._normalise(text).encode() for text in texts]
+            text = self._normalise(texts)
         points, starts = lay_out(
             tokens,
             edges,
-            np.frombuffer(b"".join(encoded), np.uint8),
-            edges_of([len(text) for text in encoded]) if encoded else edges[:0],
+            *text,
             *vocabulary.spellings,
             -1 if vocabulary.unknown is None else vocabulary.unknown,
             vocabulary.family == "wordpiece",
@@ -52,25 +52,8 @@ class BoundaryFinder:
         return np.array([self.vocabulary.continues(token) for token in self.vocabulary.tokens], np.bool_)
 
     @functools.cached_property
-    def _forms(self) -> "_NormalForms":
-        return _NormalForms(self.vocabulary.backend.normalizer)
-
-    def _normalise(self, text: str) -> str:
-        return text.translate(self._forms)
-
-
-class _NormalForms(dict[int, str]):
-    """What the tokenizer's normaliser makes of each character, asked once per character. Spaces stay as they are."""
-
-    def __init__(self, normalizer: Any) -> None:
-        self.normalizer = normalizer
-
-    def __missing__(self, point: int) -> str:
-        form = chr(point)
-        if self.normalizer is not None and kinds()[point] != SPACE:
-            form = self.normalizer.normalize_str(form).replace("▁", " ").strip()
-        self[point] = form
-        return form
+    def _normalise(self) -> NormalForms:
+        return NormalForms(self.vocabulary.backend.normalizer)
 
 
 def segment(points: np.ndarray) -> np.ndarray:

@@ -50,7 +50,7 @@ def _parse(line: str) -> Any:
         return Broken(_TOO_DEEP)
     except ValueError as error:
         return Broken(f"it is not valid JSON ({error})")
-    return Broken(_TOO_DEEP) if _too_deep(value) else value
+    return Broken(_TOO_DEEP) if line.count("[") + line.count("{") > MAX_NESTING and _too_deep(value) else value
 
 
 def _too_deep(value: Any) -> bool:
