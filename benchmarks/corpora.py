@@ -11,11 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from .bench import Bench, table
 
-COPIES = (2, 20, 200)
+COPIES, ROUNDS = (4, 40), 3
 
 
 def in_new_process(function: Any, *arguments: Any) -> Any:
@@ -77,12 +78,16 @@ def run(bench: Bench) -> None:
         path.write_text(lines * times or lines[: lines.index("\n") + 1], encoding="utf-8")
     ways = {"map": "datasets.map", "tokenizers": "prepare", "tokie": "prepare with tokie"}
     jobs = [(how, times) for times in COPIES for how in ways]
-    results = {job: in_new_process(prepare_once, job[0], files[job[1]], files[0], bench.tokenizer_name) for job in jobs}
+    rounds = [
+        [in_new_process(prepare_once, how, files[times], files[0], bench.tokenizer_name) for how, times in jobs]
+        for _ in range(ROUNDS)
+    ]
+    results = dict(zip(jobs, np.median(rounds, axis=0), strict=True))
     rows = (
         [ways[how], times, f"{seconds:.1f}", f"{results['map', times][0] / seconds:.2f}", f"{memory:,.0f}"]
         for (how, times), (seconds, memory) in results.items()
     )
-    table("Preparing on one core", ["", "Copies of the text", "Seconds", "Speed", "Peak MB"], rows)
+    table(f"Preparing on one core, median of {ROUNDS}", ["", "Copies of the text", "Seconds", "Speed", "Peak MB"], rows)
     seconds, memory = in_new_process(first_batch, bench.scratch, bench.tokenizer_name)
     table(
         "First shuffled batch of 10 billion tokens",
