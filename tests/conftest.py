@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -17,7 +18,7 @@ os.environ.update(
     HF_HUB_DISABLE_XET="1",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
-    PYTHONPATH=str(Path(__file__).parents[1]),
+    PYTHONPATH=os.pathsep.join(map(str, [Path(__file__).parents[1], Path(__file__).parent / "startup"])),
 )
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -27,6 +28,13 @@ settings.load_profile("quick")
 def cache(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     os.environ["HF_PRETRAIN_CACHE"] = str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Every Trainer runs a full garbage collection, which takes longer than a test's training."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -67,6 +68,7 @@ class Recipe(Generic[Arguments]):
         self._arguments, self._argv, self._built_in = arguments, argv, built_in
 
     def __enter__(self) -> Self:
+        gc.freeze()  # Else each full collection walks all that was imported, and every rank waits half a second.
         with contextlib.ExitStack() as stack:
             stack.enter_context(exit_on_input_error(quiet=launched_rank() != 0))
             self.args, self._settings = parse_settings(self._arguments, self._argv)
