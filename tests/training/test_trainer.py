@@ -1,3 +1,4 @@
+import gc
 import math
 import tracemalloc
 
@@ -46,12 +47,14 @@ def test_evaluation_is_token_weighted_and_fixed(tmp_path):
         assert result["eval_loss_wrong_source"] == pytest.approx(model(**batch | others).loss.item(), abs=1e-5)
 
 
-def test_evaluation_memory_is_flat(tmp_path, corpus):
+def test_evaluation_memory_is_flat(tmp_path, corpus, request):
     trainer = trainer_for(
         tmp_path, kind="gpt2", collator=DataCollatorForCausalLM(TOKENIZER), per_device_eval_batch_size=25
     )
+    gc.disable()  # A collection would empty Python's free lists, which the first round is there to fill.
+    request.addfinalizer(gc.enable)
     peaks = []
-    for rows in (100, 100, 10_000):
+    for rows in (10_000, 100, 10_000):
         tracemalloc.start()
         trainer.evaluate(SampleStream(MemmapDataset(corpus, 8), num_samples=rows))
         peaks.append(tracemalloc.get_traced_memory()[1])
