@@ -5,6 +5,7 @@ mixed_precision: bf16
 num_processes: 8
 num_machines: 1
 deepspeed_config:
+  deepspeed_multinode_launcher: standard  # Run accelerate launch on each machine, with no host file.
   zero_stage: 2
   gradient_accumulation_steps: auto
   gradient_clipping: auto

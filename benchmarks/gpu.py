@@ -20,7 +20,8 @@ import torch
 import transformers as tf
 
 import hf_pretrain as hp
-from hf_pretrain.metrics.flops import FlopCounter, peak_tflops
+from hf_pretrain.metrics.flops import FlopCounter
+from hf_pretrain.metrics.gpus import peak_tflops
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
 from hf_pretrain.runner.arguments import SHAPES, Shape
 

@@ -1,8 +1,12 @@
 """Make all ranks agree: on a result, on a failure, and on being one job at all."""
 
 import atexit
+import contextlib
+import datetime
+import functools
 import gc
 import os
+import time
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -12,10 +16,12 @@ from accelerate.utils import gather_object
 from transformers import TrainingArguments
 
 from .errors import InputError
+from .storage import digest
 
 Result = TypeVar("Result")
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SAME_ERROR_SECONDS = 2
 
 
 def world_size() -> int:
@@ -62,13 +68,21 @@ def gather(value: Result) -> list[Result]:
 
 
 def on_all(action: Callable[[], Result]) -> list[Result]:
-    """Each rank's result. An `InputError` on one rank is raised on all, so that none is left waiting."""
+    """Each rank's result. An `InputError` on one rank is raised on all, so that none is left waiting.
+
+    Rank 0 may take any time, as for a download or a large save.
+    """
     try:
         outcome: Result | InputError = action()
     except InputError as error:
         if world_size() == 1:
             raise
         outcome = error
+    finally:
+        if rank() == 0:
+            _release_others()
+    if rank() != 0:
+        _wait_for_main()
     results = []
     for one in gather(outcome):
         if isinstance(one, InputError):
@@ -80,6 +94,41 @@ def on_all(action: Callable[[], Result]) -> list[Result]:
 def on_main(action: Callable[[], Result]) -> Result:
     """Act on the main rank only, and give every rank the result."""
     return cast(Result, on_all(lambda: action() if rank() == 0 else None)[0])
+
+
+def announce_failure(message: str) -> None:
+    """On rank 0, tell `main_fails_too`."""
+    if store := _store():
+        store.set(f"hf_pretrain/failed/{digest(message)}", "")
+
+
+@functools.cache
+def main_fails_too(message: str) -> bool:
+    """Whether rank 0 has the same error, or gets it in a moment. It uses no collective, so one rank can ask alone."""
+    store, deadline = _store(), time.monotonic() + _SAME_ERROR_SECONDS
+    with contextlib.suppress(dist.DistError):  # Rank 0 has left already, with the store.
+        while store and not store.check([f"hf_pretrain/failed/{digest(message)}"]):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
+def _store() -> "dist.Store | None":
+    """The key-value store through which the ranks found each other."""
+    return dist.group.WORLD.get_group_store() if world_size() > 1 and dist.group.WORLD else None
+
+
+def _release_others() -> None:
+    if store := _store():
+        store.multi_set([f"hf_pretrain/go/{other}" for other in range(1, world_size())], [""] * (world_size() - 1))
+
+
+def _wait_for_main() -> None:
+    """Outside a collective, which would time out. The wait ends with an error if rank 0's node is lost."""
+    if store := _store():
+        store.wait([key := f"hf_pretrain/go/{rank()}"], datetime.timedelta(days=7))
+        store.delete_key(key)
 
 
 def backend_of(accelerator: Accelerator) -> str:

@@ -24,11 +24,10 @@ def check_ratios(**ratios: float) -> None:
 
 
 @contextlib.contextmanager
-def exit_on_input_error(*, quiet: bool = False) -> Iterator[None]:
+def exit_on_input_error() -> Iterator[None]:
     """Turn an `InputError` into one line on stderr and exit status 2."""
     try:
         yield
     except InputError as error:
-        if not quiet:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None

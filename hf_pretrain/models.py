@@ -1,17 +1,24 @@
 """What kind of model something is, under whatever wraps it."""
 
+import os
 from typing import TypeVar, cast
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ENV_VARS_TRUE_VALUES
 
 from .compat.deepspeed import full_shape
 from .compat.modules import uncompiled
 from .interfaces import CausalCollator
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def wants_hub_kernels() -> bool:
+    """The `use_kernels` of `from_pretrained`, which by default downloads and runs code once a model is on a GPU."""
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ENV_VARS_TRUE_VALUES
 
 
 def is_causal(model: torch.nn.Module, collator: object = None) -> bool:

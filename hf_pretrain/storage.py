@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,21 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_visible(path: Path, seconds: float = 0) -> bool:
+    """Whether a path that another node may have made exists, or appears within `seconds`.
+
+    NFS remembers "not found" for up to a minute. Listing the parent folder makes it ask the server again.
+    """
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError):
+            if path.exists() or (path.name and is_visible(path.parent) and path.name in os.listdir(path.parent)):
+                return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
 
 
 def remove(path: Path) -> None:
@@ -139,7 +155,7 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
         with explain_write_errors(path.parent, "Nothing is lost."):
             path.parent.mkdir(parents=True, exist_ok=True)
             with locked(path.with_name(f".{path.name}.lock")):
-                if not path.exists():
+                if not is_visible(path):
                     with atomic(path) as temporary:
                         build(temporary)
     return path

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..interfaces import ModelLoader
+from ..models import wants_hub_kernels
 from ..storage import read_json
 from .adapters import ADAPTER_CONFIG
 from .weights import SHARDS, load_weights
@@ -42,7 +43,12 @@ def load_pretrained(
         return model, set()
     if not (folder / ADAPTER_CONFIG).exists():
         model, report = loader.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, **options
+            name,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=wants_hub_kernels(),
+            **options,
         )
         return model, set(report["missing_keys"])
 

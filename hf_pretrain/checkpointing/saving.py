@@ -10,11 +10,23 @@ from ..compat.trainer import STAGING
 from ..distributed import on_all, on_main, rank, world_size
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import digest, remove, sync, write_json
+from ..storage import digest, is_visible, remove, sync, write_json
 from .disk import explain_save_errors
 from .manifest import FORMAT_VERSION, MANIFEST, checkpoints_in, checksum, find_damage
 
 logger = logging.getLogger(__name__)
+
+_SHARED_WAIT_SECONDS = 30
+
+
+def check_shared(new: Path, output_dir: Path) -> None:
+    """Refuse a folder in which some rank cannot see what rank 0 has just made. Every rank must call this."""
+
+    def check() -> None:
+        if not is_visible(new, _SHARED_WAIT_SECONDS):
+            raise InputError(f"Rank {rank()} does not see {output_dir}. Put it on a file system that all nodes share.")
+
+    on_all(check)
 
 
 def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], facts: Json) -> Path:
@@ -27,10 +39,6 @@ def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], 
     def begin() -> None:
         remove(draft.parent)
         draft.mkdir(parents=True)
-
-    def check_shared() -> None:
-        if not draft.is_dir():
-            raise InputError(f"Rank {rank()} does not see {output_dir}. Put it on a file system that all nodes share.")
 
     def commit(listed: list[Json]) -> None:
         files = dict(sorted(item for part in listed for item in part.items()))
@@ -46,7 +54,7 @@ def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], 
 
     try:
         on_main(guarded(begin))
-        on_all(check_shared)
+        check_shared(draft, output_dir)
         on_all(guarded(lambda: write(draft)))
         names = on_main(lambda: sorted(str(path.relative_to(draft)) for path in draft.rglob("*")))
         listed = on_all(guarded(lambda: _flush_and_list(draft, names[rank() :: world_size()])))

@@ -58,8 +58,14 @@ class StatusFile:
     def was_finished(self) -> bool:
         return b'"finished"' in (self._previous or b"")
 
+    @property
+    def marker(self) -> str:
+        """The name of a file that only this start of the run has."""
+        return self._spare.name
+
     def restore(self) -> None:
         """For a start that was refused: the run is as it was."""
+        self._other_rank.unlink(missing_ok=True)
         if self._previous is None:
             self._path.unlink(missing_ok=True)
         else:

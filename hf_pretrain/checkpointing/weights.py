@@ -169,7 +169,7 @@ def _read_weights(model: torch.nn.Module, folder: Path) -> dict[str, torch.Tenso
         with parameters_on_disk(folder.parent) if isinstance(model, FSDPModule) else contextlib.nullcontext():
             loader: ModelLoader = original_class(model)
             converted, report = loader.from_pretrained(
-                folder, config=copy.deepcopy(model.config), dtype=widest, output_loading_info=True
+                folder, config=copy.deepcopy(model.config), dtype=widest, output_loading_info=True, use_kernels=False
             )
         weights, missing = converted.state_dict(), sorted(report["missing_keys"])
     if missing:

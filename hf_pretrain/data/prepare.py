@@ -12,12 +12,13 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import PathLike, digest, explain_write_errors, locked, read_json, remove, sync, write_json
+from ..storage import PathLike, digest, explain_write_errors, is_visible, locked, read_json, remove, sync, write_json
 from ..text.reading.documents import Documents, TextInputs
 from ..text.reading.records import FileFormat, ReadOptions
 from ..text.tokenization.tokenizers import load_tokenizer
 from .batches import BatchEncoder, Encoded
 from .corpus import TokenCorpus
+from .formats.arrays import unmap_all
 from .integrity import shards_match, shards_open
 from .manifest import FORMAT_VERSION, MANIFEST, WORK_FOLDER, part_name, read_manifest
 from .progress import Progress
@@ -126,7 +127,7 @@ class Preparation:
         return manifest
 
     def _is_ours(self, folder: Path) -> bool:
-        return (folder / MANIFEST).exists() and read_manifest(folder)["signature"] == self.signature
+        return is_visible(folder / MANIFEST) and read_manifest(folder)["signature"] == self.signature
 
     def _is_done(self, folder: Path, verify: bool) -> bool:
         return self._is_ours(folder) and shards_open(folder) and (not verify or shards_match(folder))
@@ -225,6 +226,7 @@ class Preparation:
     def _publish(self, work: Path, folder: Path, manifest: Json) -> None:
         """The corpus cannot be opened until the manifest is written, so a killed job can always resume."""
         (folder / MANIFEST).unlink(missing_ok=True)
+        unmap_all()
         names = {shard["name"] for shard in manifest["shards"]}
         for path in sorted(work.glob("shard-*")):
             if path.stem in names and path.suffix != ".lengths":

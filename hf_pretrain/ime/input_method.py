@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from ..errors import InputError
+from ..models import wants_hub_kernels
 from ..pinyin.alphabet import Alphabet
 from ..pinyin.model import PinyinInputModel
 from ..pinyin.syllables import KEYS, MODES, normalise
@@ -114,10 +115,12 @@ class InputMethod:
         model: PreTrainedModel
         try:
             if rescorer and _is_causal(AutoConfig.from_pretrained(source, trust_remote_code=False)):
-                model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
+                model = AutoModelForCausalLM.from_pretrained(
+                    source, dtype=torch.float32, trust_remote_code=False, use_kernels=wants_hub_kernels()
+                )
             else:
                 Alphabet(tokenizer)  # Refuses a model of another kind before it is loaded.
-                model = PinyinInputModel.from_pretrained(source)
+                model = PinyinInputModel.from_pretrained(source, use_kernels=wants_hub_kernels())
             source = str(path)
             options["ngrams"] = options.get("ngrams") or PinyinNgramModel.from_pretrained(source)
         except OSError as error:

@@ -1,40 +1,12 @@
-"""The arithmetic that a step needs, and what the hardware could do."""
+"""The arithmetic that a step needs."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
 from ..compat.deepspeed import full_shape
 from ..models import config_of, head_matrix, output_head
 from .step_stats import StepTotals
-
-
-class Gpu(NamedTuple):
-    tflops: int
-    gigabytes: int
-
-
-# Dense 16-bit TFLOP/s and memory, from the makers' data sheets. The first name that matches counts.
-GPUS = {
-    "H100 PCIe": Gpu(756, 80),
-    "H100 NVL": Gpu(835, 94),
-    "H200 NVL": Gpu(835, 141),
-    "H100": Gpu(989, 80),
-    "H200": Gpu(989, 141),
-    "H800": Gpu(989, 80),
-    "B200": Gpu(2250, 180),
-    "A100": Gpu(312, 80),
-    "A800": Gpu(312, 80),
-    "L40S": Gpu(362, 48),
-    "RTX 4090": Gpu(165, 24),
-    "V100": Gpu(125, 32),
-    "Tesla T4": Gpu(65, 16),
-}
-
-
-def peak_tflops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((gpu.tflops for model, gpu in GPUS.items() if model in name), None)
 
 
 class FlopCounter:

@@ -14,7 +14,8 @@ from transformers import TrainingArguments
 
 from ..distributed import gather, global_batch, rank
 from ..interfaces import Json
-from .flops import FlopCounter, peak_tflops
+from .flops import FlopCounter
+from .gpus import peak_tflops
 from .step_stats import StepStats, StepTotals, read_totals
 
 logger = logging.getLogger(__name__)

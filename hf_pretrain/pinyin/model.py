@@ -12,6 +12,7 @@ from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 
 from ..compat.modules import attention_implementation
 from ..errors import InputError
+from ..models import wants_hub_kernels
 from ..text.tokenization.tokenizers import load_tokenizer
 from .alphabet import Alphabet
 from .lexicon import USUAL
@@ -67,7 +68,7 @@ class PinyinInputModel(BertPreTrainedModel):
             tokenizer: By default the one saved with the model.
             phrases: Your own readings, as `pinyin_readings` takes them.
         """
-        model = cls.from_pretrained(name)
+        model = cls.from_pretrained(name, use_kernels=wants_hub_kernels())
         model.use_tokenizer(tokenizer or load_tokenizer(name), phrases)
         return model
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..distributed import on_all, on_main, rank, world_size
 from ..errors import InputError
-from ..storage import cache_folder, locked
+from ..storage import cache_folder, is_visible, locked
 
 
 def check_cache_locks() -> None:
@@ -32,7 +32,7 @@ def check_cache_locks() -> None:
 
 
 def _expect_locked(probe: Path) -> None:
-    if rank() == 0 or not probe.exists():
+    if rank() == 0 or not is_visible(probe):
         return
     try:
         with locked(probe, refusal="It is locked."):

@@ -8,6 +8,7 @@ import os
 
 import psutil
 import torch
+from transformers.utils import is_torch_tf32_available
 
 from ..data.workers import available_cores
 from ..interfaces import Json
@@ -27,7 +28,7 @@ def hardware_defaults(given: Json) -> Json:
         return values
     values = {"pad_to_multiple_of": 8} | values
     if torch.cuda.get_device_capability()[0] >= 8:
-        values["tf32"] = True
+        values |= {"tf32": True} if is_torch_tf32_available() else {}  # AMD's cards have bf16 only.
         if not given.keys() & {"bf16", "fp16"} and os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no":
             values["bf16"] = True
     return values

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..arithmetic import ceil_div
@@ -65,12 +66,13 @@ def load_model(
         return model, None
     except InputError:
         raise
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError, StrictDataclassError) as error:
         given = [f"--{flag}" for flag in ("attn_implementation", "config_overrides") if getattr(args, flag)]
         advice = (
             f"Check {' and '.join(given)}." if given else "Give a Hub id or a folder of a model that suits this recipe."
         )
-        reason = str(error).strip().partition("\n")[0]
+        cause = error.__cause__ if isinstance(error, StrictDataclassError) else error
+        reason = str(cause).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load {name or 'the model'!r} with {auto_class.__name__}: {reason} {advice}"
         ) from error
@@ -96,7 +98,19 @@ def _override(config: PreTrainedConfig, overrides: str | None) -> None:
         current = getattr(target, name)
         if isinstance(current, int | float) and isinstance(value, str):
             raise InputError(f"--config_overrides sets {path} to {word!r}. Give a value of the same kind as {current}.")
+        if name == "num_hidden_layers" and isinstance(value, int):
+            _resize_layer_lists(target, current, value)
         setattr(target, name, float(value) if isinstance(current, float) and value is not None else value)
+    if overrides:
+        config.validate()
+
+
+def _resize_layer_lists(config: object, old: int, new: int) -> None:
+    """Fields such as `layer_types` have one entry for each layer. More layers repeat their pattern."""
+    for name, values in vars(config).items():
+        if "layer" in name and isinstance(values, list) and len(values) == old > 0:
+            period = next(size for size in range(1, old + 1) if values[size:] == values[: old - size])
+            setattr(config, name, [values[layer % period] for layer in range(new)])
 
 
 def _vocabulary_rows(args: RecipeArguments, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> int:

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..checkpointing.saving import check_shared
 from ..checkpointing.status import StatusFile, report_failure
-from ..distributed import on_main, rank
+from ..distributed import announce_failure, main_fails_too, on_main, rank
 from ..errors import InputError
 from ..storage import explain_write_errors, locked
 from .stopping import Stopped, StopRequests
@@ -24,12 +25,17 @@ class RunFolder:
         self.ended_early: str | None = None
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Refuse to share the folder with another run, and record how the block ends."""
+    def held(self, shared: bool) -> Iterator[None]:
+        """Refuse to share the folder with another run, and record how the block ends.
+
+        If it must be `shared`, as checkpoints need, refuse a folder that some node cannot see.
+        """
         with self._stop, contextlib.ExitStack() as stack:
             self.has_started, self.ended_early = False, None
-            on_main(lambda: self._lock(stack))
+            marker = on_main(lambda: self._lock(stack))
             with self._recording() if rank() == 0 else self._reporting():
+                if shared:
+                    check_shared(self.path / marker, self.path)
                 yield
 
     def record_stop(self) -> None:
@@ -39,12 +45,13 @@ class RunFolder:
         else:
             self._status.write("stopped", self._stop.reason or "SIGINT")
 
-    def _lock(self, stack: contextlib.ExitStack) -> None:
+    def _lock(self, stack: contextlib.ExitStack) -> str:
         refusal = f"Another run is using {self.path}. Wait until it ends, or choose another --output_dir."
         with explain_write_errors(self.path, "Nothing was written."):
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(self.path / ".lock", refusal))
             self._status = stack.enter_context(contextlib.closing(StatusFile(self.path)))
+        return self._status.marker
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -54,6 +61,8 @@ class RunFolder:
             self.record_stop()
             raise
         except BaseException as error:
+            if isinstance(error, InputError):
+                announce_failure(str(error))
             if isinstance(error, InputError | SystemExit) and not self.has_started:
                 self._status.restore()
             elif isinstance(error, SystemExit) and not error.code:
@@ -67,7 +76,9 @@ class RunFolder:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except InputError:  # Rank 0 has it too.
+        except InputError as error:
+            if not main_fails_too(str(error)):
+                report_failure(self.path, f"On rank {rank()}: {error}")
             raise
         except Exception as error:
             report_failure(self.path, f"On rank {rank()}: {type(error).__name__}: {error}")

@@ -173,7 +173,9 @@ class TrainingRun:
             if self._depth > 1:
                 yield
                 return
-            stack.enter_context(self.folder.held())
+            stack.enter_context(
+                self.folder.held(self.args.save_strategy != "no" and getattr(self.args, "trains", True))
+            )
             stack.callback(_open_run.reset, _open_run.set(self))
             yield
             self.wait_for_backup()

@@ -31,7 +31,7 @@ StateSaveLocation={0}
 SlurmdSpoolDir={0}/spool
 SlurmctldPidFile={0}/slurmctld.pid
 SlurmdPidFile={0}/slurmd.pid
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
 PartitionName=all Nodes=localhost Default=YES State=UP
 """
 # Without the second address, no name resolves.
@@ -55,7 +55,9 @@ class Cluster:
         """The script as it is shipped, but for the size of the job."""
         script = re.sub("#SBATCH --gpus.*\n", "", (ROOT / "accelerate_configs/slurm.sbatch").read_text())
         (self.folder / "slurm.sbatch").write_text(script)
-        return self("sbatch", "--parsable", "--nodes=1", "--ntasks-per-node=2", "slurm.sbatch", *arguments).strip()
+        return self(
+            "sbatch", "--parsable", "--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=2", "slurm.sbatch", *arguments
+        ).strip()
 
     def job(self, number):
         return dict(re.findall(r"(\w+)=(\S*)", self("scontrol", "show", "job", number)))
@@ -114,7 +116,8 @@ def test_a_signalled_job_requeues_itself_and_ends_as_if_left_alone(slurm, text, 
 
 def test_the_job_ends_when_one_rank_crashes(slurm, tmp_path):
     """The other rank is in a wait that would never end by itself, as in an NCCL collective."""
-    crash = "import os, time; time.sleep(3600) if os.environ['RANK'] == '0' else 1 / 0"
+    crash = "import os, time; print('cores', os.environ['SRUN_CPUS_PER_TASK'], flush=True); "
+    crash += "time.sleep(3600) if os.environ['RANK'] == '0' else 1 / 0"
     number = slurm.submit("-c", crash)
     assert slurm.wait(number, lambda job: job["JobState"] == "FAILED")["Restarts"] == "0"
-    assert "ZeroDivisionError" in slurm.log(number)
+    assert "ZeroDivisionError" in slurm.log(number) and "cores 2" in slurm.log(number)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import hf_pretrain as hp
 from hf_pretrain.runner.batch import split_batch
 from hf_pretrain.runner.init import initialize
+from hf_pretrain.runner.models import _override
 from hf_pretrain.runner.planning.estimate import estimate_tokens
 from hf_pretrain.runner.settings import parse_settings
 from hf_pretrain.text.reading.documents import Documents
@@ -188,3 +189,18 @@ def test_a_fresh_bart_already_prefers_the_token_in_its_source():
     assert abs(gain()) < 0.05
     initialize(model)
     assert gain() > 0.25
+
+
+@pytest.mark.parametrize("layers", [2, 7])
+def test_the_number_of_layers_can_be_overridden(layers, text, tmp_path):
+    more = f"--max_steps 1 --config_overrides num_hidden_layers={layers}"
+    assert run_recipe("causal_lm", words(text, tmp_path, more)) == 0
+    assert read(tmp_path / "config.json")["layer_types"] == ["full_attention"] * layers
+
+
+def test_more_layers_repeat_the_pattern_and_a_contradiction_is_named(text, tmp_path, capsys):
+    config = tf.Gemma3TextConfig(num_hidden_layers=8)
+    _override(config, "num_hidden_layers=20")
+    assert config.layer_types == tf.Gemma3TextConfig(num_hidden_layers=20).layer_types
+    assert run_recipe("causal_lm", words(text, tmp_path, '--config_overrides layer_types=["full_attention"]')) == 2
+    assert "num_hidden_layers" in capsys.readouterr().err

@@ -38,3 +38,8 @@ def _map(array: DiskArray) -> np.ndarray:
     if len(memory) != array.stamp[0]:
         raise InputError(f"{array.path} has changed size since it was opened. Do not rewrite a corpus that is in use.")
     return np.frombuffer(memory, array.dtype, array.length, array.offset)
+
+
+def unmap_all() -> None:
+    """Call this before deleting arrays: NFS cannot delete a folder while a file in it is mapped."""
+    _map.cache_clear()

@@ -135,7 +135,9 @@ def report_from_ids(corpus: TokenCorpus, tokenizer: "PreTrainedTokenizerBase | N
             files.append("starts", starts)
         files.append("starts", np.array([spans[-1][1]]))
         quotes = Quotes(blocks.tokens, np.memmap(Path(folder, "starts"), np.int64, "r").item, tokenizer)
-        return survey.report(survey.find_copies(), quotes) | {"share_read": spans[-1][1] / corpus.num_tokens}
+        report = survey.report(survey.find_copies(), quotes)
+        del quotes  # NFS cannot delete a folder while a file in it is mapped.
+    return report | {"share_read": spans[-1][1] / corpus.num_tokens}
 
 
 def _texts(tokens: np.ndarray, offsets: np.ndarray, vocabulary: Vocabulary | None) -> Iterator[str]:

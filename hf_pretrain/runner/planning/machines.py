@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from ...errors import InputError
-from ...metrics.flops import GPUS, peak_tflops
+from ...metrics.gpus import GPUS, peak_tflops
 from ..arguments import RecipeArguments
 from ..hardware import describe_hardware
 
