@@ -96,7 +96,7 @@ def contenders(workload: Workload, on_gpu: bool) -> list[Contender]:
             Contender("Stock, Liger", liger=True, extra=True),
             Contender("Stock, compiled", compiled=True, extra=True),
         ]
-    ours = [Contender("Ours", ours=True), Contender("Ours, compiled", ours=True, compiled=True, extra=True)]
+    ours = [Contender("Ours", ours=True, extra=True), Contender("Ours, compiled", ours=True, compiled=True)]
     return [Contender("Stock"), *best, *ours]
 
 

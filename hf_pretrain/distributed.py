@@ -121,7 +121,8 @@ def _store() -> "dist.Store | None":
 
 def _release_others() -> None:
     if store := _store():
-        store.multi_set([f"hf_pretrain/go/{other}" for other in range(1, world_size())], [""] * (world_size() - 1))
+        for other in range(1, world_size()):
+            store.set(f"hf_pretrain/go/{other}", "")
 
 
 def _wait_for_main() -> None:

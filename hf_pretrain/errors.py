@@ -23,6 +23,11 @@ def check_ratios(**ratios: float) -> None:
             raise InputError(f"{name} is {value}, but it is a share: give a value from 0 to 1, such as 0.3 for 30%.")
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for a message of one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 @contextlib.contextmanager
 def exit_on_input_error() -> Iterator[None]:
     """Turn an `InputError` into one line on stderr and exit status 2."""

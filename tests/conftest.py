@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from .mock_gpu import driver
+
 # Child processes inherit these: no tracker or client may reach the network or look at the machine.
 os.environ.update(
     WANDB_MODE="offline",
@@ -44,6 +46,17 @@ def needs_gpus(request):
 
         if torch.cuda.device_count() < (wanted := request.node.get_closest_marker("gpu").kwargs.get("count", 1)):
             pytest.skip(f"needs {wanted} CUDA device(s)")
+        if driver.is_loaded():
+            request.getfixturevalue("values")
+
+
+@pytest.fixture
+def values():
+    """The mock GPU computes real values, on the CPU."""
+    from .mock_gpu.values import real_values
+
+    with real_values():
+        yield
 
 
 @pytest.fixture(scope="session")

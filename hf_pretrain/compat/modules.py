@@ -23,6 +23,11 @@ def is_compiled(wrapper: torch.nn.Module) -> bool:
     return isinstance(inner, torch.nn.Module) and is_compiled(inner)
 
 
+def block_classes(model: torch.nn.Module) -> set[str]:
+    """The names of the classes that a model's authors call its indivisible layers."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
 def attention_implementation(config: PreTrainedConfig) -> str:
     return config._attn_implementation or ""
 
@@ -30,3 +35,17 @@ def attention_implementation(config: PreTrainedConfig) -> str:
 def write_count(tensor: torch.Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version
+
+
+def varlen_causal_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    offsets: torch.Tensor,
+    longest: int,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    """PyTorch's FlashAttention on sequences that lie end to end. Its public `varlen_attn` has no dropout."""
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(query, key, value, offsets, offsets, longest, longest, dropout, True, False, scale=scale)[0]

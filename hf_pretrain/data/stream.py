@@ -1,10 +1,11 @@
 """The order of training: sample number p as a pure function of p."""
 
+import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -129,6 +130,12 @@ class SampleStream:
         self._set_order(range(len(self.datasets)))
         self.offset = self.origin
         self.plan_stages(lambda point, unit: round(point * self.epoch_length) if point <= 1 else int(point), None)
+
+    def from_start(self) -> Self:
+        """A copy whose rows are the same wherever this stream stands, and for any number of ranks."""
+        stream = copy.copy(self)
+        stream.forget_run()
+        return stream
 
     def plan_stages(self, to_position: Callable[[float, str], int], end_of_run: int | None) -> None:
         """`to_position` turns a stage's start or end, and its unit, into a sample number."""

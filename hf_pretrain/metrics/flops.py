@@ -28,6 +28,8 @@ class FlopCounter:
         self._attention = 2 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
 
     def __call__(self, step: StepTotals) -> float:
-        pairs = (step.source**2 + step.target**2 + step.source * step.target) / step.rows
         weights = self._encoder * step.source + self._decoder * step.target + self._head * step.labels
-        return 6 * (weights + self._attention * pairs)
+        return 6 * weights + self.attention(step)
+
+    def attention(self, step: StepTotals) -> float:
+        return 6 * self._attention * (step.source**2 + step.target**2 + step.source * step.target) / step.rows

@@ -127,7 +127,15 @@ class RecipeArguments(PretrainArguments):
     )
     max_length: int = flag(512, "Tokens in a row, special tokens included.")
     pad_to_multiple_of: int | None = flag(
-        None, "Pad rows to a multiple of this. By default 8 on a GPU, and 64 with --torch_compile."
+        None, "Pad rows to a multiple of this. By default up to 64 on a GPU, which gives few shapes."
+    )
+    torch_compile: bool | None = dataclasses.field(  # type: ignore[assignment]
+        default=None,
+        metadata={
+            "help": "Compile the model's blocks. By default on a GPU, in a run of 100 steps or more.",
+            "nargs": "?",
+            "const": True,
+        },
     )
     num_threads: int | None = flag(
         None, "CPU threads for each process. By default a single CPU process uses all cores."

@@ -65,7 +65,6 @@ _STOCK_HELP = {
     "push_to_hub": "Upload checkpoints and the final model to the Hub.",
     "hub_model_id": "The repo to upload to, such as me/my-model.",
     "bf16": "Train in bf16: the default on Ampere or newer. false gives fp32.",
-    "torch_compile": "Compile the model.",
 }
 _NAME_WIDTH = 33
 

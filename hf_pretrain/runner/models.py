@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..arithmetic import ceil_div
 from ..checkpointing.pretrained import load_config, load_pretrained
 from ..compat.deepspeed import without_zero3_init
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..interfaces import Json, ModelLoader
 from ..storage import read_json
 from ..text.tokenization.vocabulary import first_id
@@ -71,8 +71,7 @@ def load_model(
         advice = (
             f"Check {' and '.join(given)}." if given else "Give a Hub id or a folder of a model that suits this recipe."
         )
-        cause = error.__cause__ if isinstance(error, StrictDataclassError) else error
-        reason = str(cause).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error if isinstance(error, StrictDataclassError) else error)
         raise InputError(
             f"Cannot load {name or 'the model'!r} with {auto_class.__name__}: {reason} {advice}"
         ) from error
@@ -118,7 +117,7 @@ def _vocabulary_rows(args: RecipeArguments, tokenizer: PreTrainedTokenizerBase, 
     rounded = ceil_div(len(tokenizer), 64) * 64
     if checkpoint is not None and (checkpoint / "config.json").exists():
         return rounded if read_json(checkpoint / "config.json").get("vocab_size") == rounded else len(tokenizer)
-    return rounded if args.device.type == "cuda" else len(tokenizer)
+    return rounded if args.device.type == "cuda" or args.plan_gpus else len(tokenizer)
 
 
 def _fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, rows: int) -> None:

@@ -23,7 +23,7 @@ from ..checkpointing.weights import load_weights, save_weights
 from ..collators.base import Collator
 from ..compat.deepspeed import without_zero3_init
 from ..data.stream import SampleStream
-from ..distributed import check_one_job, on_main, rank
+from ..distributed import check_one_job, gather, on_main, rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.curves import History
@@ -51,6 +51,7 @@ from .planning.budget import Budget, settings_by_rule
 from .planning.dry_run import log_plan, sampled
 from .planning.machines import machine_for
 from .planning.outlook import first_batches
+from .planning.step import StepModel
 from .process import as_process
 from .resume import find_checkpoint
 from .run_log import RunLogCallback, announce, logging_to, note_in_file, record, start_history
@@ -128,7 +129,7 @@ class Recipe(Generic[Arguments]):
             args = self.args
             args.resume_from_checkpoint = str(run.checkpoint) if run.checkpoint else None
             set_threads(args)
-            self._machine = machine_for(args, self._given)
+            self._machine = machine_for(args)
             (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
             self._exit = stack.pop_all()
         return self
@@ -190,6 +191,8 @@ class Recipe(Generic[Arguments]):
         if args.use_peft:
             model = add_lora(model, args, new_token_ids)
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
+        if checkpoint is None and args.trains:
+            self._fit_micro_batch(model)
         self._loaded = model, collator
         return model
 
@@ -320,10 +323,26 @@ class Recipe(Generic[Arguments]):
 
     def _apply_rules(self, empty: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         """The script holds `self.args` already, so that object is changed."""
-        rules = settings_by_rule(empty, self.args, self._given, self._budget(tokenizer))
+        rules = settings_by_rule(empty, self.args, self._given, self._budget(tokenizer), self._machine.devices)
         args, self._settings = resolve_settings(self._kind, self._given, self._kind.new_runs | rules)
         for name in {*rules, *_FOLLOW_THE_BATCH}:
             setattr(self.args, name, getattr(args, name))
+        self._run.notes |= record_settings(self._kind, self._settings, self._given)
+
+    def _fit_micro_batch(self, model: PreTrainedModel) -> None:
+        """On GPUs, unless the user or the script has set it. The global batch stays the same."""
+        args, machine, usual = self.args, self._machine, self.args.per_device_train_batch_size
+        is_set = self._given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}
+        is_cuda = args.plan_gpus or (args.device.type == "cuda" and args.n_gpu == 1)
+        if is_set or not is_cuda or usual != self._settings["per_device_train_batch_size"] or args.deepspeed_plugin:
+            return
+        share, step = usual * args.gradient_accumulation_steps, StepModel(model, args, machine, compiled=True)
+        rows = min(gather(step.micro_batch(share, usual)))
+        values = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": share // rows}
+        if "per_device_eval_batch_size" not in self._given and args.per_device_eval_batch_size == usual:
+            values["per_device_eval_batch_size"] = rows
+        vars(args).update(values)
+        self._settings |= values
         self._run.notes |= record_settings(self._kind, self._settings, self._given)
 
     def _with_data(self, stream: SampleStream) -> None:

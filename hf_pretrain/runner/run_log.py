@@ -114,7 +114,7 @@ def announce(run: TrainingRun, args: RecipeArguments, sources: Sequence[str], ma
     ]
     batch = run.args.train_batch_size, run.args.gradient_accumulation_steps
     row = average_row(stream, run.collator)
-    Outlook(run.model, args, machine, corpora, row, *batch, plan.max_steps, run.step).log()
+    Outlook(run.model, args, machine, corpora, stream, row, *batch, plan.max_steps, run.step).log()
     if args.global_batch_size not in (None, plan.global_batch):
         message = "%d rows do not divide among %d processes, so a step has %d."
         logger.warning(message, args.global_batch_size, args.world_size, plan.global_batch)

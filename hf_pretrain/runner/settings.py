@@ -24,7 +24,7 @@ from ..interfaces import Json
 from ..text.reading.encodings import open_text
 from .arguments import RecipeArguments
 from .batch import split_batch
-from .hardware import hardware_defaults
+from .hardware import hardware_defaults, parse_gpus
 from .help import help_text
 
 Arguments = TypeVar("Arguments", bound=RecipeArguments)
@@ -91,10 +91,12 @@ def resolve_settings(kind: type[Arguments], given: Json, stored: Json | None = N
     chosen = (stored or {}) | given
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
         chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
-    values = kind.defaults(chosen) | hardware_defaults(chosen) | chosen
     own = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
+    values = kind.defaults(chosen)
+    values = values | hardware_defaults(own | values | chosen, chosen) | chosen
+    devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
     if (rows := values.get("global_batch_size")) and rows > 0 and values["per_device_train_batch_size"] > 0:
-        micro_batch, accumulation = split_batch(rows, values["per_device_train_batch_size"], launched_size())
+        micro_batch, accumulation = split_batch(rows, values["per_device_train_batch_size"], devices)
         if given.get("gradient_accumulation_steps", accumulation) != accumulation:
             raise InputError(
                 f"--global_batch_size {rows} takes {accumulation} accumulation step(s) here, not "

@@ -25,7 +25,7 @@ _STOCK_FLAGS = """
     greater_is_better label_smoothing_factor learning_rate load_best_model_at_end logging_steps logging_strategy
     lr_scheduler_kwargs lr_scheduler_type max_grad_norm max_steps metric_for_best_model num_train_epochs optim
     optim_args per_device_eval_batch_size per_device_train_batch_size save_steps save_strategy save_total_limit seed
-    warmup_steps weight_decay
+    torch_compile warmup_steps weight_decay
 """.split()
 _LAUNCH_FLAGS = (
     "accept_data_change attn_implementation config hub_timeout max_runtime num_threads pad_to_multiple_of peak_tflops "
@@ -39,6 +39,7 @@ _ALTERNATIVES = [
     {"train_file", "dataset_name"},
     {"model_name_or_path", "config_name"},
     {"bf16", "fp16"},
+    {"torch_compile", "torch_compile_backend", "torch_compile_mode"},
     {"activation_checkpointing", "gradient_checkpointing"},
 ]
 
@@ -58,6 +59,7 @@ def stored_settings(kind: type[RecipeArguments], checkpoint: Path) -> Json:
     if "settings" in manifest:
         local = manifest["local_settings"]
         stored = manifest["settings"] | {k: beside[k] for k in local if _base_names(beside.get(k)) == local[k]}
+    stored = {"torch_compile": False} | stored  # A run that does not record it began before it was the default.
     return {name: stored[name] for name in _defining_flags(kind) if name in stored}
 
 

@@ -105,6 +105,9 @@ class PretrainArguments(TrainingArguments):
         if not torch.accelerator.is_available():
             self.dataloader_pin_memory = False
         super().__post_init__()
+        # transformers sets only the newer of torch's two TF32 switches. Inductor raises if they disagree.
+        if self.tf32 is not None or torch.backends.cuda.matmul.fp32_precision == "tf32":
+            torch.set_float32_matmul_precision("highest" if self.tf32 is False else "high")
 
 
 def copy_arguments(args: TrainingArguments) -> PretrainArguments:

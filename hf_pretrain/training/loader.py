@@ -1,6 +1,5 @@
 """Deal each global batch to ranks and micro-batches."""
 
-import copy
 from collections.abc import Iterator
 from typing import cast
 
@@ -38,9 +37,13 @@ class StepSampler:
                 lengths = self.stream.lengths(indices)
                 indices.sort(key=lambda index: -lengths[index - first])
             for turn in range(self.size // self.rows // self.ranks):
-                place = self.ranks - 1 - self.rank if self.regroup and turn % 2 else self.rank
-                at = (turn * self.ranks + place) * self.rows
+                at = micro_batch_place(self.rank, self.ranks, turn, self.regroup) * self.rows
                 yield indices[at : at + self.rows]
+
+
+def micro_batch_place(rank: int, ranks: int, turn: int, back_and_forth: bool = True) -> int:
+    """Which of a step's micro-batches a rank gets in a turn."""
+    return turn * ranks + (ranks - 1 - rank if back_and_forth and turn % 2 else rank)
 
 
 def train_loader(
@@ -64,7 +67,6 @@ def planned_samples(stream: SampleStream, collator: CollateFn, args: PretrainArg
     """The run's length, from `max_tokens` or the epochs. None if it is given in steps."""
     if args.max_tokens is None:
         return None if args.max_steps > 0 else args.num_train_epochs * stream.epoch_length
-    stream, count = copy.copy(stream), min(_MEASURED_SAMPLES, stream.epoch_length)
-    stream.forget_run()
+    stream, count = stream.from_start(), min(_MEASURED_SAMPLES, stream.epoch_length)
     batches = (stream.__getitems__(range(at, min(at + 64, count))) for at in range(0, count, 64))
     return args.max_tokens * count / sum(int(count_batch(collator(rows), False)[0]) for rows in batches)

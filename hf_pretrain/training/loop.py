@@ -86,6 +86,7 @@ class ResumableLoop:
             search = run.args.ddp_find_unused_parameters
             search = has_unused_parameters(model, collator) if search is None else search
             accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=search)
+        run.choose_speedups()
         self._keep_adamw_of_format_1()
         optimizer = optimizer or make_optimizer(model, run.args)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
@@ -130,6 +131,7 @@ class ResumableLoop:
         self.stream.num_samples = len(self) * run.plan.global_batch
         loader = iter(train_loader(self.stream, self.collator, args))
         self.model.train()
+        run.compile()
         run.metrics.restart_clock()
         while len(self):
             start = time.perf_counter()

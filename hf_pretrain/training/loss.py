@@ -1,5 +1,6 @@
 """Cross-entropy, summed over label tokens: from logits, or in chunks from hidden states."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -100,11 +101,16 @@ def score_logits(logits: torch.Tensor, targets: Targets) -> Score:
 
 
 def score_hidden(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cap: float | None, targets: Targets
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    cap: float | None,
+    targets: Targets,
+    fuse: bool = True,
 ) -> Score:
     """The same as `score_logits` on `cap * tanh((hidden @ weight.T + bias) / cap)`, which it never builds."""
     hidden, labels = targets.select(hidden), targets.labels.to(hidden.device)
-    loss, predictions = _ChunkedLoss.apply(hidden, weight, bias, labels, cap, torch.is_grad_enabled())
+    loss, predictions = _ChunkedLoss.apply(hidden, weight, bias, labels, cap, torch.is_grad_enabled(), fuse)
     return Score(loss, labels, predictions)
 
 
@@ -117,7 +123,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, cap: float | None, training: bool
+        ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, cap: float | None, training: bool, fuse: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -132,12 +138,13 @@ class _ChunkedLoss(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             inputs, matrix = hidden.to(dtype), weight.to(dtype)
             buffer = inputs.new_empty(min(rows, len(labels)), len(weight))
-            fused = fused_loss(hidden.device, dtype, (rows, len(weight)), bias is not None, cap, any(needed))
-            score_chunk = fused or _loss_in_place
+            shape = rows, len(weight)
+            fused = fused_loss(hidden.device, dtype, shape, bias is not None, cap) if fuse and any(needed) else None
+            score_chunk = fused or functools.partial(_loss_in_place, with_gradient=any(needed))
             for chunk in (slice(at, at + rows) for at in range(0, len(labels), rows)):
                 x = inputs[chunk]
                 logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
-                part, predictions[chunk], error = score_chunk(logits, bias, labels[chunk], cap, any(needed))
+                part, predictions[chunk], error = score_chunk(logits, bias, labels[chunk], cap)
                 loss += part.sum()
                 if error is not None:
                     _accumulate(grads, chunk, error, x, matrix)
@@ -147,7 +154,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None, None
 
 
 def _loss_in_place(

@@ -31,7 +31,12 @@ KNOWN_MODELS = frozenset(
 
 
 class LossComputer:
-    """`model` is the model before `accelerator.prepare`. A call takes whichever wrapper should run it."""
+    """`model` is the model before `accelerator.prepare`. A call takes whichever wrapper should run it.
+
+    Attributes:
+        fuses: Whether training may compile the fused loss.
+        keeps_padding_mask: As for `model_inputs`.
+    """
 
     def __init__(self, model: torch.nn.Module, chunked: bool = True, collator: object = None) -> None:
         self.model, self.causal = model, is_causal(model, collator)
@@ -41,12 +46,13 @@ class LossComputer:
         self._linear_head = head if chunked and class_name(head) == "Linear" else None
         self._head = self._linear_head if class_name(self._base) in KNOWN_MODELS else None
         self._transform = HeadTransform(cap=getattr(config_of(self._base), "final_logit_softcapping", None))
+        self.fuses, self.keeps_padding_mask = True, False
         self._attached = False
         self._targets: Targets | None = None
         self._score: Score | None = None
 
     def __call__(self, wrapper: torch.nn.Module, batch: Batch) -> Score:
-        inputs = model_inputs(self._base, wrapper, batch, causal=self.causal)
+        inputs = model_inputs(self._base, wrapper, batch, causal=self.causal, keep_padding_mask=self.keeps_padding_mask)
         labels = on_host(batch, "labels")
         targets = Targets.from_host(shifted(labels) if self.causal else labels, batch["labels"].device)
         balances = self.router_coefficient and self.model.training
@@ -136,7 +142,7 @@ class LossComputer:
         bias = self._base.get_buffer("final_logits_bias")[0] if hasattr(self._base, "final_logits_bias") else head.bias
         if scale != 1:
             hidden, bias = hidden * scale, bias if bias is None else bias * scale
-        self._score = score_hidden(hidden, head.weight, bias, cap, self._targets)
+        self._score = score_hidden(hidden, head.weight, bias, cap, self._targets, self.fuses)
         # No logits, but tied to the loss, for a head that FSDP has wrapped on its own.
         return self._score.loss.expand(0, len(head.weight))
 

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..interfaces import Batch
 from ..models import class_name
 from ..noise.padding import IGNORE_INDEX
+from . import attention
 
 Inputs = dict[str, object]
 
@@ -31,11 +32,15 @@ _DECODERS = frozenset(
 )
 
 
-def model_inputs(model: torch.nn.Module, wrapper: torch.nn.Module, batch: Batch, *, causal: bool) -> Inputs:
+def model_inputs(
+    model: torch.nn.Module, wrapper: torch.nn.Module, batch: Batch, *, causal: bool, keep_padding_mask: bool = False
+) -> Inputs:
     """The keyword arguments for `wrapper`, which runs the bare `model`.
 
-    A compiled model never reads its masks, and each new form would compile it again, so it keeps the batch's own.
+    A model that is compiled whole never reads its masks, and each new form would compile it again, so it keeps the
+    batch's own. With `keep_padding_mask`, for compiled blocks, an encoder gets a mask even if no row has padding.
     """
+    attention.install()
     inputs: Inputs = {name: value for name, value in batch.items() if not isinstance(value, list)}
     if not getattr(model, "reads_labels", False):
         del inputs["labels"]
@@ -60,20 +65,19 @@ def model_inputs(model: torch.nn.Module, wrapper: torch.nn.Module, batch: Batch,
     if is_packed:
         return inputs | _packed_arguments(model, config, batch, compiled)
     if causal and class_name(model) in _DECODERS and _needs_no_mask(config, batch, compiled):
-        return inputs | {"attention_mask": None} | _plain_causal_arguments(model)
+        return inputs | {"attention_mask": None} | _plain_causal_arguments(model, config, batch)
     if not causal and class_name(model) in _ENCODERS and attention_implementation(config) == "sdpa" and not compiled:
-        return inputs | _encoder_arguments(model, config, batch)
+        return inputs | _encoder_arguments(model, config, batch, keep_padding_mask)
     return inputs
 
 
-def _encoder_arguments(model: torch.nn.Module, config: PreTrainedConfig, batch: Batch) -> Inputs:
-    arguments: Inputs = {}
+def _encoder_arguments(model: torch.nn.Module, config: PreTrainedConfig, batch: Batch, keep_mask: bool) -> Inputs:
+    arguments: Inputs = {"use_cache": False} if config.is_encoder_decoder else {}
     if (mask := batch.get("attention_mask")) is not None and not getattr(config, "is_decoder", False):
-        is_full = "position_ids" not in batch and bool(on_host(batch, "attention_mask").all())
+        is_full = not keep_mask and "position_ids" not in batch and bool(on_host(batch, "attention_mask").all())
         arguments["attention_mask"] = None if is_full else mask.bool()[:, None, None, :]
     if class_name(model) in _BARTS and "decoder_attention_mask" not in batch:  # It would make ones, and read them.
-        targets = batch.get("decoder_input_ids", batch["labels"])
-        arguments["decoder_attention_mask"] = _triangle(targets.shape[1], targets.device)
+        arguments["decoder_attention_mask"] = attention.causal_mask(batch["labels"].device)
     return arguments
 
 
@@ -99,8 +103,16 @@ class _EmptyCache(DynamicCache):
         return key_states, value_states
 
 
-def _plain_causal_arguments(model: torch.nn.Module) -> Inputs:
-    """Under `torch.compile` that search also costs the causal kernel, because it always ends in a full mask."""
+def _is_plain_sdpa(model: torch.nn.Module, config: PreTrainedConfig, width: int) -> bool:
+    """Whether every layer attends to all earlier tokens, through the function that `attention` wraps."""
+    has_window = (getattr(config, "sliding_window", None) or width) < width
+    is_plain = class_name(model) in _DECODERS and getattr(config, "is_causal", True) and not has_window
+    return is_plain and attention_implementation(config) == "sdpa"
+
+
+def _plain_causal_arguments(model: torch.nn.Module, config: PreTrainedConfig, batch: Batch) -> Inputs:
+    if _is_plain_sdpa(model, config, batch["input_ids"].shape[1]):
+        return {"attention_mask": attention.causal_mask(batch["input_ids"].device)}
     if getattr(model.base_model, "gradient_checkpointing", False):  # It would warn of the cache.
         return {}
     name = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
@@ -109,29 +121,17 @@ def _plain_causal_arguments(model: torch.nn.Module) -> Inputs:
 
 def _packed_arguments(model: torch.nn.Module, config: PreTrainedConfig, batch: Batch, compiled: bool) -> Inputs:
     """For rows of several documents, whose `position_ids` restart at each."""
-    ids, attention = batch["input_ids"], attention_implementation(config)
     if batch["position_ids"].ndim != 2:
         return {}
-    starts = _document_starts(on_host(batch, "position_ids").expand_as(ids))
-    width = ids.shape[1]
-    if "flash" in attention:  # Left to itself, it finds the edges only in a batch of one row.
-        offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-        offsets = to_device(offsets.int(), ids.device)
+    ids, is_flash = batch["input_ids"], "flash" in attention_implementation(config)
+    rows, width = ids.shape
+    if not is_flash and (compiled or not _is_plain_sdpa(model, config, width)):
+        return {}
+    starts = F.pad(on_host(batch, "position_ids").expand_as(ids).diff() != 1, (1, 0), value=True)
+    if not is_flash and not starts[:, 1:].any():
+        return _plain_causal_arguments(model, config, batch)
+    offsets = to_device(F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int(), ids.device)
+    if is_flash:  # Left to itself, it finds the edges only in a batch of one row.
         # An upper bound will do for the longest document, and this one changes only with the batch's shape.
         return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": width, "max_length_k": width}
-    has_window = (getattr(config, "sliding_window", None) or width) < width
-    is_plain = class_name(model) in _DECODERS and getattr(config, "is_causal", True) and not has_window
-    if attention != "sdpa" or compiled or not is_plain:
-        return {}
-    if not starts[:, 1:].any():
-        return _plain_causal_arguments(model)
-    documents = to_device(starts.cumsum(1), ids.device)
-    return {"attention_mask": (documents[:, None, :, None] == documents[:, None, None]) & _triangle(width, ids.device)}
-
-
-def _document_starts(positions: torch.Tensor) -> torch.Tensor:
-    return F.pad(positions.diff() != 1, (1, 0), value=True)
-
-
-def _triangle(width: int, device: torch.device) -> torch.Tensor:
-    return torch.ones(1, 1, width, width, dtype=torch.bool, device=device).tril_()
+    return {"attention_mask": attention.documents_mask(offsets, rows, width)}

@@ -87,34 +87,35 @@ class Muon(torch.optim.Optimizer):
         shards, replica = _size(layout.shards), _rank(layout.replicas)
         by_replica = [owned[at : at + shards] for at in range(0, len(owned), shards)]
         matrices = [list(itertools.chain(*owners)) for owners in by_replica]
-        directions = []
+        directions: list[torch.Tensor] = []
         for index, parameters in enumerate(matrices):
-            for parameter in parameters:
-                gradient, momentum = self._update_momentum(parameter, layout, group["momentum"])
-                if index == replica:
-                    directions.append(gradient.lerp(momentum, group["momentum"]))
+            gradients, momenta = self._update_momenta(parameters, layout, group["momentum"])
+            if index == replica and parameters:
+                directions += torch._foreach_lerp(gradients, momenta, group["momentum"])
 
         shapes = [[parameter.shape for parameter in parameters] for parameters in by_replica[replica]]
         updates = _orthogonalise_shards(directions, shapes, layout, _working_dtype(layout.device, self.bf16))
         sizes = [[_shard_sizes(one.shape, shards)[_rank(layout.shards)] for one in part] for part in matrices]
         gathered = _all_gather(updates, [sum(part) for part in sizes], layout.replicas)
         for parameters, flat, part in zip(matrices, gathered, sizes, strict=True):
-            for parameter, update in zip(parameters, flat.split(part), strict=True):
-                _apply(parameter, update, layout, group)
+            _apply(parameters, flat.to(layout.dtype).split(part), layout, group)
 
-    def _update_momentum(
-        self, parameter: torch.Tensor, layout: "_Layout", decay: float
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns this rank's rows of the gradient and of the new momentum, flat."""
-        state, gradient = self.state[parameter], parameter.grad
-        assert gradient is not None
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        momentum = state["momentum"]
-        if layout.shards is not None:
-            gradient, momentum = _local(gradient), _local(momentum)
-        momentum.lerp_(gradient.view_as(momentum), 1 - decay)  # Empty shards differ in shape.
-        return _whole(gradient).flatten(), _whole(momentum).flatten()
+    def _update_momenta(
+        self, parameters: list[torch.Tensor], layout: "_Layout", decay: float
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Returns this rank's rows of the gradients and of the new momenta, flat."""
+        gradients, momenta = [], []
+        for parameter in parameters:
+            state, gradient = self.state[parameter], parameter.grad
+            assert gradient is not None
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            momenta.append(state["momentum"] if layout.shards is None else _local(state["momentum"]))
+            gradient = gradient if layout.shards is None else _local(gradient)
+            gradients.append(gradient.view_as(momenta[-1]))  # Empty shards differ in shape.
+        if parameters:
+            torch._foreach_lerp_(momenta, gradients, 1 - decay)
+        return [_whole(one).flatten() for one in gradients], [_whole(one).flatten() for one in momenta]
 
     def _adamw_step(self, parameters: list[torch.Tensor], group: ParameterGroup) -> None:
         states = [self.state[parameter] for parameter in parameters]
@@ -212,13 +213,21 @@ def _orthogonalise_shards(
     return _all_to_all(rows, owed, held, layout.shards)
 
 
-def _apply(parameter: torch.Tensor, update: torch.Tensor, layout: _Layout, group: ParameterGroup) -> None:
-    if layout.shards is None and isinstance(parameter, DTensor):
-        mesh, placements = parameter.device_mesh, parameter.placements
-        update = distribute_tensor(update.view(parameter.shape), mesh, placements, src_data_rank=None).to_local()
-    weights = _local(parameter)
-    weights.mul_(1 - group["lr"] * group["weight_decay"])
-    weights.sub_(update.to(weights.device).view_as(weights), alpha=group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+def _apply(
+    parameters: list[torch.Tensor], updates: Sequence[torch.Tensor], layout: _Layout, group: ParameterGroup
+) -> None:
+    """Matrices with the same step size share their kernel launches."""
+    by_size = collections.defaultdict(list)
+    for parameter, update in zip(parameters, updates, strict=True):
+        if layout.shards is None and isinstance(parameter, DTensor):
+            mesh, placements = parameter.device_mesh, parameter.placements
+            update = distribute_tensor(update.view(parameter.shape), mesh, placements, src_data_rank=None).to_local()
+        local = _local(parameter)
+        by_size[max(parameter.shape)].append((local, update.to(local.device).view_as(local)))
+    for size, pairs in by_size.items():
+        weights, steps = map(list, zip(*pairs, strict=True))
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(weights, steps, alpha=group["lr"] * 0.2 * size**0.5)
 
 
 def _shard_sizes(shape: torch.Size, ranks: int) -> list[int]:

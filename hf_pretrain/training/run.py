@@ -31,6 +31,7 @@ from ..metrics.step_stats import StepStats, count_labels
 from ..models import config_of
 from .arguments import PretrainArguments, copy_arguments
 from .checks import check_launch, check_model
+from .compilation import FEWEST_STEPS, BlockCompiler, takes_blocks
 from .divergence import DivergenceGuard
 from .evaluation import Evaluator
 from .folder import RunFolder
@@ -59,8 +60,10 @@ class TrainingRun:
         run = TrainingRun.for_arguments(args)
         run.set_model(accelerator, model, collator)
         run.set_data(stream)
+        run.choose_speedups()
         with run.opened(), run.training("MyLoop", resume=True):   # Chooses a checkpoint, checks it, seeks the data.
             ...                                                   # The adapter loads weights and optimizer.
+            run.compile()
             num_labels = run.count_labels(batches)
             loss = run.loss(model, batch, num_labels)             # For each micro-batch, with backward.
             run.add_micro_batch(batch, loss)
@@ -102,6 +105,8 @@ class TrainingRun:
         self._correct: torch.Tensor | None = None
         self._token: str | None = None
         self._depth = 0
+        self._compiles = False
+        self._compiled = contextlib.ExitStack()
         self._use_arguments(args)
 
     @classmethod
@@ -147,6 +152,16 @@ class TrainingRun:
     def set_length(self, max_steps: int) -> None:
         """For an iterable dataset, whose run only the Trainer can measure."""
         self.plan = dataclasses.replace(self.plan, max_steps=max_steps)
+
+    def choose_speedups(self, own_loss: bool = True) -> None:
+        """Call this once the data is set, and before `accelerator.prepare`."""
+        args, steps, ddp = self.args, self.plan.max_steps, self.accelerator.ddp_handler
+        obstacle = None if own_loss else "the loss is not ours"
+        obstacle = "the dataset is iterable" if self.stream is None else obstacle
+        self._compiles = takes_blocks(self.model, args, self.accelerator, steps, obstacle)
+        self.loss_computer.fuses = args.torch_compile is not None or steps >= FEWEST_STEPS
+        if self.storage.backend == "ddp" and args.device.type == "cuda" and ddp is not None:
+            ddp.gradient_as_bucket_view = True  # Gradients are not copied back from the buckets.
 
     def probe_model(self) -> None:
         """Run the checks that need a forward pass. Call this once the model can run on its device."""
@@ -214,13 +229,20 @@ class TrainingRun:
         on_all(lambda: check_savable(self.model, self.collator))
         self._start_saving(facts)
         self.folder.has_started, self.stopped_by = True, None
-        with self.loss_computer.attached():
+        with self.loss_computer.attached(), self._compiled:
             yield
         self.check_finite()
         self.stopped_by = self.stop.reason
         self.folder.ended_early = "the training script" if self.step < self.plan.max_steps else None
 
     # A step
+
+    def compile(self) -> None:
+        """If `choose_speedups` chose to, once the model is prepared. Calling it again changes nothing."""
+        if self._compiles and self.stream is not None and self.step < self.plan.max_steps:
+            self._compiles, compiler = False, BlockCompiler(self.loss_computer, self.args.device)
+            self._compiled.enter_context(compiler.compiled(self.stream, self.collator, self.args.train_batch_size))
+            self.metrics.restart_clock()
 
     def count_labels(self, batches: list[Batch]) -> torch.Tensor:
         """Given this rank's micro-batches of a step, on the CPU: how many labels all ranks have."""

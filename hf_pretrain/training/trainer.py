@@ -127,6 +127,7 @@ class PretrainTrainer(ExtensibleTrainer):
             run.args.accept_data_change |= offset.accept_data_change
         with run.opened(), run.training("PretrainTrainer", resume, smoothing.window), self._attached():
             self._apply_plan()
+            run.choose_speedups(self._has_own_loss())
             return super().train(str(run.checkpoint) if run.checkpoint else None, *args, **kwargs)
 
     def before_first_step(self) -> None:
@@ -149,6 +150,7 @@ class PretrainTrainer(ExtensibleTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], torch.Tensor | int | None]:
+        self.run.compile()
         start = time.perf_counter()
         if self._has_own_loss():
             batches = list(itertools.islice(epoch_iterator, num_batches))

@@ -27,7 +27,7 @@ def has_unused_parameters(model: torch.nn.Module, collator: object) -> bool:
     try:
         device = next(model.parameters()).device
         batch = {name: value.to(device) for name, value in batch.items()}
-        with probing(model, device, training=True), _scratch_state(model), torch.enable_grad():
+        with probing(model, device, training=True), _without_checkpointing(model), torch.enable_grad():
             logits = model(**model_inputs(bare, model, batch, causal=is_causal(model, collator)))["logits"]
     except Exception as error:  # A model may need a GPU, or more than this batch has. The search is always safe.
         logger.info("DDP will search for unused parameters, because a trial forward pass failed: %r", error)
@@ -60,19 +60,14 @@ def _may_branch(model: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _scratch_state(model: torch.nn.Module) -> Iterator[None]:
-    """Let the pass write to copies of the buffers. Switch off checkpointing, which may hide layers from the graph."""
-    buffers = [(module, module._buffers) for module in model.modules()]
+def _without_checkpointing(model: torch.nn.Module) -> Iterator[None]:
+    """Activation checkpointing may hide layers from the graph."""
     checkpointed = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
     try:
-        for module, own in buffers:
-            module._buffers = {name: None if value is None else value.clone() for name, value in own.items()}
         for module in checkpointed:
             vars(module)["gradient_checkpointing"] = False
         yield
     finally:
-        for module, own in buffers:
-            module._buffers = own
         for module in checkpointed:
             vars(module)["gradient_checkpointing"] = True
 

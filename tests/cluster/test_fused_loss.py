@@ -68,8 +68,9 @@ def test_mixed_precision_stays_close_to_fp32(dtype, device, fused_only):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_any_number_of_labels_takes_one_compilation_to_train_and_one_to_evaluate(device, fused_only):
+def test_any_number_of_labels_takes_one_compilation_and_an_evaluation_none(device, monkeypatch):
     model, batch = on(device, "bert")
+    monkeypatch.setattr(fused_loss, "FUSED_DEVICES", {device})
     loss_computer, places = LossComputer(model), torch.arange(360, device=device).view(30, 12)
     for training in (True, False):
         for count in (0, 1, 2, 7, 128, 129, 300, 360):
@@ -77,7 +78,7 @@ def test_any_number_of_labels_takes_one_compilation_to_train_and_one_to_evaluate
             with torch.set_grad_enabled(training):
                 expected = model(**batch).loss.nan_to_num() * count
                 torch.testing.assert_close(loss_computer(model, batch).loss, expected, atol=0, rtol=1e-5)
-    assert counters["stats"]["unique_graphs"] == 2
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_without_a_compiler_the_unfused_loss_runs_after_one_warning(monkeypatch, caplog):

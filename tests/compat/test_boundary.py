@@ -13,6 +13,7 @@ STACK = {"currentframe", "_getframe", "f_back", "f_locals", "extract_stack", "cm
 TRAINER_METHODS = {name for name in dir(Trainer) if callable(getattr(Trainer, name)) and not name.startswith("__")}
 # Documented by their owners, despite the underscore.
 PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_init_weights", "_fingerprint"}
+PUBLIC |= {f"_foreach_{name}" for name in ("lerp", "lerp_", "mul_", "sub_")}
 
 
 def own_names():

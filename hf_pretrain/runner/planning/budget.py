@@ -8,7 +8,6 @@ from typing import cast
 import torch
 from transformers import PreTrainedModel
 
-from ...distributed import global_batch
 from ...interfaces import Json
 from ...models import table_roles
 from ...text.tokenization.vocabulary import Vocabulary
@@ -45,7 +44,7 @@ class Budget:
         return sum(share * (passes or 1) for share, passes in zip(self.shares, self.passes(tokens), strict=True))
 
 
-def settings_by_rule(empty: PreTrainedModel, args: RecipeArguments, given: Json, budget: Budget) -> Json:
+def settings_by_rule(empty: PreTrainedModel, args: RecipeArguments, given: Json, budget: Budget, devices: int) -> Json:
     """The rules' settings for a new run of this model. Defaults that the recipe has set itself count as given."""
     own, usual = type(args).defaults(given), RecipeArguments.defaults(given)
     fixed = {name: value for name, value in own.items() if usual.get(name) != value} | given
@@ -60,7 +59,8 @@ def settings_by_rule(empty: PreTrainedModel, args: RecipeArguments, given: Json,
     tokens = args.max_tokens or (suited if corpus is None else args.num_train_epochs * corpus)
     if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
         tokens = min(tokens, suited, budget_of(args.max_steps))
-    rows = fixed.get("global_batch_size", batch_rows(tokens, args.max_length)) or global_batch(args)
+    by_hand = args.train_batch_size * args.gradient_accumulation_steps * devices
+    rows = fixed.get("global_batch_size", batch_rows(tokens, args.max_length)) or by_hand
     if args.max_steps > 0:
         tokens = args.max_steps * rows * args.max_length
     is_t5 = hasattr(empty.config, "initializer_factor")  # That family scales its logits down instead.

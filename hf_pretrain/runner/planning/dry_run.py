@@ -16,7 +16,6 @@ from ...text.reading.records import ReadOptions
 from ...text.reading.sample import sample_of
 from ...training.schedule import Schedule
 from ..arguments import RecipeArguments
-from ..batch import split_batch
 from ..corpora import Source
 from .budget import Budget
 from .machines import Machine
@@ -61,8 +60,6 @@ def log_plan(
     row = average_row(stream, collator)
     row_length = sum(dataset.num_tokens for dataset in stream.datasets) / sum(stream.sizes)  # Of a corpus's tokens.
     micro_batch, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    if args.global_batch_size:
-        micro_batch, accumulation = split_batch(args.global_batch_size, micro_batch, machine.devices)
     rows, steps = micro_batch * accumulation * machine.devices, args.max_steps
     if steps < 0 and args.max_tokens:
         steps = math.ceil(args.max_tokens / row.tokens / rows)
@@ -80,7 +77,7 @@ def log_plan(
         CorpusUse(name, _size(source, size), own)
         for (name, source), size, own in zip(budget.sources.items(), budget.sizes, passes, strict=True)
     ]
-    Outlook(model, args, machine, corpora, row, micro_batch, accumulation, steps, steps_done).log()
+    Outlook(model, args, machine, corpora, stream, row, micro_batch, accumulation, steps, steps_done).log()
 
 
 def _passes(args: RecipeArguments, budget: Budget, steps: int, step_tokens: float) -> Sequence[float | None]:

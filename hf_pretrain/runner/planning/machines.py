@@ -1,74 +1,80 @@
 """The hardware that a plan is for: this job's, or what `--plan_gpus` names."""
 
 import os
-import re
 from typing import NamedTuple
 
 import psutil
 import torch
 
-from ...errors import InputError
-from ...metrics.gpus import GPUS, peak_tflops
+from ...metrics.gpus import GPUS, gpu_of
 from ..arguments import RecipeArguments
-from ..hardware import describe_hardware
+from ..hardware import describe_hardware, parse_gpus, precision_of
 
-_CPU_TFLOPS = 0.1  # For each thread, roughly.
+_CPU_TFLOPS, _CPU_BANDWIDTH = 0.1, 0.01  # For each thread, roughly.
 _GPU_OVERHEAD = 1.5e9  # CUDA's context and NCCL's buffers.
 
 
 class Machine(NamedTuple):
-    """`memory`, `tflops` and `overhead`, the memory in use before training, are for one device."""
+    """All that follows `backend` is for one device."""
 
     description: str
     devices: int
+    backend: str
     is_gpu: bool
     half: bool
-    backend: str
+    has_flash: bool  # Whether FlashAttention runs, in this precision.
+    recomputes: bool  # Whether the launcher's config asks for activation checkpointing.
     memory: float
-    overhead: float
-    tflops: float | None
+    overhead: float  # The memory in use before training.
+    tflops: float | None  # The peak that `mfu` is a share of, if it is known.
+    flops: float  # The peak in this precision, per second.
+    bandwidth: float
 
     @property
     def shards(self) -> int:
-        return self.devices if self.backend in ("FSDP", "DeepSpeed") else 1
+        """Of the gradients and the optimizer."""
+        return self.devices if self.backend.startswith(("FSDP", "DeepSpeed")) and "ZeRO-0" not in self.backend else 1
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.devices > 1 and self.backend.startswith(("FSDP", "DeepSpeed ZeRO-3"))
 
 
-def machine_for(args: RecipeArguments, given: dict[str, object]) -> Machine:
+def machine_for(args: RecipeArguments) -> Machine:
+    precision, gpu, generation = precision_of(args), gpu_of(args.device), 0
+    description, devices, overhead = describe_hardware(args), args.world_size, _GPU_OVERHEAD
     if args.plan_gpus:
-        count, name, memory = parse_gpus(args.plan_gpus)
-        sixteen = "fp16" if name in ("V100", "Tesla T4") else "bf16"
-        precision = sixteen if given.get("bf16", True) or given.get("fp16") else "fp32"
-        backend, tflops = _backend(args, count), args.peak_tflops or GPUS[name].tflops
-        description = f"{count} x {name} ({memory} GB), in {precision}"
-        return Machine(description, count, True, precision != "fp32", backend, memory * 1e9, _GPU_OVERHEAD, tflops)
-    count, half = args.world_size, args.mixed_precision in ("bf16", "fp16")
-    common = describe_hardware(args), count, args.device.type != "cpu", half, _backend(args, count)
-    if args.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(args.device).total_memory
-        return Machine(*common, memory, _GPU_OVERHEAD, args.peak_tflops or peak_tflops(args.device))
-    guess = _CPU_TFLOPS * torch.get_num_threads() if args.device.type == "cpu" else None
-    memory = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Machine(*common, memory, psutil.Process().memory_info().rss, args.peak_tflops or guess)
+        devices, name, gpu = parse_gpus(args.plan_gpus)
+        description = f"{devices} x {name} ({gpu.gigabytes} GB), in {precision} (--bf16, --fp16)"
+        memory, generation = gpu.memory, gpu.generation
+    elif args.device.type == "cuda":
+        properties = torch.cuda.get_device_properties(args.device)
+        memory, generation = properties.total_memory, properties.major
+    else:
+        memory = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        overhead = psutil.Process().memory_info().rss
+    is_gpu, half, like = bool(args.plan_gpus) or args.device.type != "cpu", precision != "fp32", gpu or GPUS["A100"]
+    if is_gpu:  # An unknown card is taken to be balanced as an A100 is.
+        tflops = args.peak_tflops or (gpu.tflops if gpu else None)
+        scale = (tflops or like.tflops) / like.tflops
+        speeds = scale * (like.tflops if half else like.fp32_tflops), scale * like.bandwidth
+    else:
+        tflops = args.peak_tflops or _CPU_TFLOPS * torch.get_num_threads()
+        speeds = tflops, _CPU_BANDWIDTH * torch.get_num_threads()
+    backend = _backend(args, devices)
+    recomputes = backend.startswith("FSDP") and os.environ.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    features = is_gpu, half, half and generation >= 8, recomputes
+    return Machine(
+        description, devices, backend, *features, memory, overhead, tflops, speeds[0] * 1e12, speeds[1] * 1e12
+    )
 
 
 def _backend(args: RecipeArguments, devices: int) -> str:
-    for name, flag in {"FSDP": args.fsdp, "DeepSpeed": args.deepspeed}.items():
-        if flag or os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true":
-            return name
+    if args.deepspeed_plugin is not None:
+        return f"DeepSpeed ZeRO-{args.deepspeed_plugin.zero_stage}"
+    can_shard = args.plan_gpus or args.distributed_state.distributed_type not in ("NO", "MULTI_CPU")
+    if can_shard and args.fsdp_plugin_args is not None:
+        return f"FSDP{args.fsdp_plugin_args.get('fsdp_version', 1)}"
+    if can_shard and os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        return f"FSDP{os.environ.get('FSDP_VERSION', 1)}"
     return "DDP" if devices > 1 else "one process"
-
-
-def parse_gpus(text: str) -> tuple[int, str, int]:
-    """The count, the card's name and its gigabytes, from such as 8xH100 or 4xA100-40GB."""
-
-    def bare(name: str) -> str:
-        return re.sub(r"\W|_|^(rtx|tesla)", "", name.lower())
-
-    found = re.fullmatch(r"(?:([1-9]\d*)\s*[x*×]\s*)?(.+?)(?:[- ](\d+)\s*GB?)?", text.strip(), re.IGNORECASE)
-    name = found and next((name for name in GPUS if bare(name) == bare(found[2])), None)
-    if not found or not name:
-        raise InputError(
-            f"--plan_gpus is {text!r}. Give a count and one of {', '.join(GPUS)}, such as 8xH100. For another card, "
-            "name a similar one, with its memory, as in 4xA100-40GB, and give --peak_tflops."
-        )
-    return int(found[1] or 1), name, int(found[3] or GPUS[name].gigabytes)

@@ -1,9 +1,11 @@
 """What a run will take, in tokens, memory, time and disk: the first lines of a run, and all of a dry run."""
 
-import copy
 import dataclasses
+import functools
+import itertools
 import logging
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,15 +17,17 @@ from ...interfaces import Batch, CollateFn
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals, count_batch
 from ...models import bare_model, class_name
+from ...training.compilation import blocks_of, wants_blocks
+from ...training.loader import micro_batch_place
 from ..arguments import RecipeArguments
+from ..batch import divisors
 from ..rules import MANY_PASSES, TOKENS_PER_PARAMETER, size_for
 from .machines import Machine
-from .memory import State, peak_bytes
+from .sizes import State
+from .step import StepModel
 
 logger = logging.getLogger(__name__)
 
-ASSUMED_MFU = 0.35
-_USABLE = 0.92  # Of a device's memory. The allocator loses the rest.
 _FEW_TOKENS, _MANY_TOKENS = 2, 2000  # For each parameter.
 _LONG_WAIT_HOURS = 2
 _MEASURED_ROWS = 128
@@ -43,6 +47,7 @@ class Outlook:
     args: RecipeArguments
     machine: Machine
     corpora: Sequence[CorpusUse]
+    stream: SampleStream
     row: StepTotals
     micro_batch: int
     accumulation: int
@@ -52,6 +57,26 @@ class Outlook:
     @property
     def rows(self) -> int:
         return self.micro_batch * self.accumulation * self.machine.devices
+
+    @functools.cached_property
+    def step(self) -> StepModel:
+        can_compile = self.machine.backend in ("one process", "DDP", "FSDP2") and bool(blocks_of(self.model))
+        compiled = can_compile and wants_blocks(self.args, self.machine.is_gpu, self.steps)
+        return StepModel(self.model, self.args, self.machine, compiled)
+
+    @property
+    def memory(self) -> float:
+        """On a GPU, what PyTorch reserves. On a CPU, all that the process holds."""
+        return self.step.memory(self.micro_batch, self.accumulation) + self.machine.overhead * (not self.machine.is_gpu)
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return self.step.seconds(self.micro_batch * self._padding(), self.accumulation, self.row)
+
+    @property
+    def mfu(self) -> float | None:
+        flops = self.micro_batch * self.accumulation * FlopCounter(self.model)(self.row)
+        return self.machine.tflops and flops / (self.seconds * self.machine.tflops * 1e12)
 
     def log(self) -> None:
         args, machine = self.args, self.machine
@@ -85,29 +110,34 @@ class Outlook:
                     *(name, _rounded(passes or 0), MANY_PASSES),
                 )
 
-    def memory(self, rows: int | None = None, shards: int | None = None, recompute: bool = False) -> float:
-        machine = self.machine
-        options = {"half": machine.half, "on_gpu": machine.is_gpu, "recompute": recompute}
-        added = peak_bytes(self.model, self.args, rows or self.micro_batch, shards=shards or machine.shards, **options)
-        return machine.overhead + added
+    def _padding(self) -> float:
+        """The width of the slowest rank's micro-batches, as a multiple of the average row."""
+        lengths = sorted(self.stream.from_start().lengths(range(_MEASURED_ROWS)), reverse=True)
+        ranks, turns = self.machine.devices, self.accumulation
+        places = [micro_batch_place(0, ranks, turn) * self.args.regroup_by_length for turn in range(turns)]
+        widths = [lengths[len(lengths) * place // (ranks * turns)] for place in places]
+        return statistics.fmean(widths) / statistics.fmean(lengths) if any(lengths) else 1
 
     def _log_memory(self) -> None:
-        machine, needed = self.machine, self.memory()
-        logger.info("Memory: about %s for each device, of %s.", gigabytes(needed), gigabytes(machine.memory))
-        if needed <= _USABLE * machine.memory:
+        machine, share = self.machine, self.micro_batch * self.accumulation
+        besides = f" CUDA itself takes about {machine.overhead / 1e9:g} GB more." * machine.is_gpu
+        sizes = gigabytes(self.memory), gigabytes(machine.memory)
+        logger.info("Memory: about %s for each device, of %s.%s", *sizes, besides)
+        if self.step.fits(self.micro_batch, self.accumulation):
             return
-        share = self.micro_batch * self.accumulation
-        sizes = [rows for rows in range(self.micro_batch, 0, -1) if share % rows == 0]
-        choices = [(shards, recompute) for recompute in (False, True) for shards in (machine.shards, machine.devices)]
-        for shards, recompute in choices:
-            if rows := next((n for n in sizes if self.memory(n, shards, recompute) <= _USABLE * machine.memory), None):
-                flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (shards > machine.shards)
+        sharded = machine if machine.shards_weights else machine._replace(backend="FSDP2")
+        for recompute, other in itertools.product((False, True), (machine, sharded)):
+            step = dataclasses.replace(self.step, machine=other, recompute=recompute)
+            if rows := max(
+                (n for n in divisors(share) if n <= self.micro_batch and step.fits(n, share // n)), default=0
+            ):
+                flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (other != machine)
                 if rows < self.micro_batch:
                     flags.append(f"--global_batch_size {self.rows} --per_device_train_batch_size {rows}")
                 if recompute:  # Older versions of transformers have only the second name.
                     is_renamed = hasattr(self.args, "activation_checkpointing")
                     flags.append("--activation_checkpointing" if is_renamed else "--gradient_checkpointing")
-                needed = self.memory(rows, shards, recompute)
+                needed = step.memory(rows, share // rows) + machine.overhead * (not machine.is_gpu)
                 logger.warning(
                     "That does not fit. Use %s, which takes about %s.", ", and ".join(flags), gigabytes(needed)
                 )
@@ -118,14 +148,14 @@ class Outlook:
 
     def _log_time(self) -> None:
         args, machine = self.args, self.machine
-        if machine.tflops is None:
+        if self.mfu is None:
             logger.info("Time: unknown. Give --peak_tflops to estimate it.")
             return
-        step = self.rows * FlopCounter(self.model)(self.row) / (ASSUMED_MFU * machine.devices * machine.tflops * 3.6e15)
+        step = self.seconds / 3600
         hours = step * max(self.steps - self.steps_done, 0)
         time = f"{_rounded(hours)} hours" if hours >= 1 else f"{math.ceil(60 * hours)} minute(s)"
-        message = "Time: about %s, at an assumed mfu of %.0f%% of %g TFLOP/s a device."
-        logger.info(message, time, 100 * ASSUMED_MFU, machine.tflops)
+        message = "Time: about %s, at an estimated mfu of %.0f%% of %g TFLOP/s a device%s."
+        logger.info(message, time, 100 * self.mfu, machine.tflops, ", with compiled blocks" * self.step.compiled)
         waits = {
             "evaluation": ("--eval_steps", self._every(args.eval_strategy, args.eval_steps)),
             "checkpoint": ("--save_steps", self._every(args.save_strategy, args.save_steps)),
@@ -169,9 +199,7 @@ class Outlook:
 
 
 def first_batches(stream: SampleStream, collator: CollateFn, rows: int) -> Iterator[Batch]:
-    """They are the same wherever the stream stands, and for any number of ranks."""
-    stream = copy.copy(stream)
-    stream.forget_run()
+    stream = stream.from_start()
     return (collator(stream.__getitems__(range(at, min(at + 32, rows)))) for at in range(0, rows, 32))
 
 

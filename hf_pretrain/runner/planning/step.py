@@ -1,0 +1,154 @@
+"""A model of one training step: its memory, its time, and the micro-batch that suits a GPU.
+
+Bytes and launches are fitted to PyTorch's allocator and kernels on a mock GPU: see `docs/benchmarks.md`.
+"""
+
+import dataclasses
+import functools
+
+import torch
+
+from ...compat.deepspeed import full_shape
+from ...compat.modules import attention_implementation
+from ...metrics.flops import FlopCounter
+from ...metrics.step_stats import StepTotals
+from ...models import bare_model, class_name, config_of, head_matrix, is_causal
+from ...training.loss import CHUNK_ELEMENTS
+from ...training.loss_computer import KNOWN_MODELS
+from ...training.muon import ROUND_ELEMENTS
+from ..arguments import RecipeArguments
+from ..batch import divisors
+from .machines import Machine
+from .sizes import Blocks, State
+
+# Bytes kept for the backward pass, for each of `Blocks.features`. By (compiled, gated): in 16 bits, and in fp32.
+_KEPT = {(False, False): (2.7, 4.0), (False, True): (3.5, 5.2), (True, False): (2.2, 3.8), (True, True): (2.0, 4.0)}
+_RESERVED = 1.12  # What CUDA's allocator holds, for each byte in use.
+_USABLE = 0.95  # Of a device's memory.
+
+_MOVED = {(False, False): 15, (False, True): 42, (True, False): 9, (True, True): 10}  # By all but matrix products.
+_MOVED_FOR_A_WEIGHT = 24  # In each micro-batch: to cast it, and to add its gradient.
+_MOVED_BY_THE_OPTIMIZER = 70
+_LAUNCHES = {False: 28, True: 12}  # For each matrix, by `compiled`.
+_LAUNCH_SECONDS = 12e-6  # With Python's work around it.
+# The share of a data sheet's figure that a whole step reaches. It is assumed: 85% of what single kernels reach.
+_MATMUL, _ATTENTION, _BANDWIDTH = 0.69, 0.39, 0.76
+_FIXED_COST = 1.05  # A micro-batch is large enough once it takes only this much longer than its rows need.
+
+
+@dataclasses.dataclass(frozen=True)
+class StepModel:
+    """One device's part of a step, in `accumulation` micro-batches of `rows`. `recompute` adds checkpointing."""
+
+    model: torch.nn.Module
+    args: RecipeArguments
+    machine: Machine
+    compiled: bool = False
+    recompute: bool = False
+
+    def memory(self, rows: int, accumulation: int) -> float:
+        """Peak bytes, without `machine.overhead`."""
+        args, machine, state, blocks = self.args, self.machine, self._state, self._blocks
+        (vocabulary, width), tokens = self._head, rows * args.max_length
+        chunk = min(tokens * vocabulary, CHUNK_ELEMENTS["other" if machine.is_gpu else "cpu"])
+        loss = 8 * chunk + 8 * vocabulary * width if args.chunked_loss else 12 * tokens * vocabulary
+        weights = (state.frozen + state.trained) / (machine.devices if machine.shards_weights else 1)
+        # Autocast keeps a 16-bit copy of each matrix. A sharded model has two layers and its tables whole instead.
+        copies = 2.0 * blocks.weights * machine.half
+        if machine.shards_weights:
+            copies = (2 if machine.half else 4) * (3 * blocks.weights / blocks.layers + 2 * vocabulary * width)
+        workspace = 20 * min(blocks.weights, ROUND_ELEMENTS) * (args.optimizer == "muon")
+        # DDP's buckets hold the gradients. A GPU needs another copy only while micro-batches accumulate.
+        buckets = state.trained * (machine.backend == "DDP" and (accumulation > 1 or not machine.is_gpu))
+        lasting = weights + (state.trained + state.optimizer) / machine.shards + buckets
+        peak = lasting + max(self._activations(rows) + loss + copies, workspace)
+        return peak * _RESERVED if machine.is_gpu else peak
+
+    def fits(self, rows: int, accumulation: int) -> bool:
+        return self.machine.overhead + self.memory(rows, accumulation) <= _USABLE * self.machine.memory
+
+    def seconds(self, rows: float, accumulation: int, row: StepTotals) -> float:
+        """`rows` counts average rows like `row`, and their padding. Communication is taken to be hidden."""
+        machine, blocks = self.machine, self._blocks
+        newton_schulz = 25 * self._head[1] * min(blocks.weights, self._state.trained / 4) / machine.devices
+        optimizer = newton_schulz * (self.args.optimizer == "muon") / (_MATMUL * machine.flops)
+        optimizer += self._moving(_MOVED_BY_THE_OPTIMIZER * self._state.trained / 4 / machine.shards)
+        return accumulation * self._micro_batch_seconds(rows, row) + optimizer
+
+    def micro_batch(self, share: int, usual: int) -> int:
+        """A divisor of a device's `share` of the rows: from `usual` on the first that keeps the GPU busy, if it fits.
+
+        A still larger one would gain little, and pad more. It must fit eagerly, since compiling may fail.
+        """
+        eager, length = dataclasses.replace(self, compiled=False), self.args.max_length
+        target = length * getattr(config_of(self.model), "is_encoder_decoder", False)
+        row = StepTotals(length, length, target, length + target, 1, length, correct=0, loss=0)
+        chosen = 1
+        for rows in divisors(share):
+            is_busy = self._micro_batch_seconds(chosen, row) <= _FIXED_COST * chosen * self._row_seconds(row)
+            if not eager.fits(rows, share // rows) or (rows > usual and (is_busy or not self._known)):
+                break
+            chosen = rows
+        return chosen
+
+    def _activations(self, rows: int) -> float:
+        args, machine, blocks, config = self.args, self.machine, self._blocks, config_of(self.model)
+        tokens, size = rows * args.max_length, 2 if machine.half else 4
+        kept = _KEPT[self.compiled, blocks.gated][not machine.half]
+        if machine.is_gpu:
+            if machine.shards_weights and machine.half:  # Its norms and residuals are in 16 bits too.
+                kept *= 0.9 if blocks.gated else 0.8
+            kept += 0.15 * (args.dropout != 0) + 0.15 * size * (not machine.has_flash)  # Masks, and repeated keys.
+        pair = 0  # Bytes for each pair of tokens in a row, where no fused kernel does without them.
+        if config is not None and attention_implementation(config) == "eager":
+            pair = (4 + 2 * size) * blocks.heads
+        elif hasattr(config, "relative_attention_num_buckets") and machine.is_gpu:
+            pair = size * blocks.heads
+        elif getattr(args, "isolate_documents", False) and not machine.has_flash:
+            pair = size
+        activations = tokens * (kept * blocks.features + pair * args.max_length * blocks.layers)
+        if self._recomputes:
+            return 2 * activations / blocks.layers + 4 * tokens * blocks.layers * self._head[1]
+        return activations
+
+    def _micro_batch_seconds(self, rows: float, row: StepTotals) -> float:
+        device = rows * self._row_seconds(row) + self._moving(_MOVED_FOR_A_WEIGHT * self._blocks.weights)
+        return max(device, _LAUNCHES[self.compiled] * self._blocks.matrices * _LAUNCH_SECONDS)
+
+    def _row_seconds(self, row: StepTotals) -> float:
+        machine, blocks, counter = self.machine, self._blocks, self._counter
+        attention = counter.attention(row) * 7 / 6 / (2 if is_causal(self.model) else 1)  # Backward redoes a product.
+        arithmetic = ((counter(row) - counter.attention(row)) / _MATMUL + attention / _ATTENTION) / machine.flops
+        tokens = (row.source + row.target) / (2 if row.target else 1)
+        moved = tokens * blocks.features * _MOVED[self.compiled, blocks.gated] * (1 if machine.half else 1.6)
+        return (arithmetic + self._moving(moved + 6 * row.labels * self._head[0])) * (4 / 3 if self._recomputes else 1)
+
+    def _moving(self, size: float) -> float:
+        return size / (_BANDWIDTH * self.machine.bandwidth)
+
+    @property
+    def _recomputes(self) -> bool:
+        asked = self.args.gradient_checkpointing or getattr(self.args, "activation_checkpointing", False)
+        return self.recompute or asked or self.machine.recomputes
+
+    @property
+    def _known(self) -> bool:
+        """Another architecture may keep far more than its matrices suggest."""
+        return class_name(bare_model(self.model)) in KNOWN_MODELS
+
+    @functools.cached_property
+    def _state(self) -> State:
+        return State.of(self.model, self.args)
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks:
+        return Blocks.of(self.model)
+
+    @functools.cached_property
+    def _counter(self) -> FlopCounter:
+        return FlopCounter(self.model)
+
+    @functools.cached_property
+    def _head(self) -> tuple[int, ...]:
+        """The vocabulary and the width."""
+        return (0, 0) if (head := head_matrix(self.model)) is None else tuple(full_shape(head))
