@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+CUDA_TORCH := torch==2.14.1
+ON_MOCK := .venv-cuda/bin/python -m tests.mock_gpu.driver
+GPU_TESTS := tests/training tests/launched tests/cluster/test_fused_loss.py
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test cluster gpu stress bench docs
+.PHONY: demo test cluster mock-gpu gpu stress bench roofline docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
@@ -16,20 +19,32 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/cluster
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/cluster --ignore tests/mock_gpu
 
 cluster: .venv/.cluster-ready  ## Every recipe under DDP, FSDP2 and DeepSpeed, on two machines, and under SLURM.
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10 -m "not gpu" tests/cluster
 
-gpu: .venv/.ready  ## The tests that need a card, then the step benchmark. No network and no data.
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device.')"
-	HF_HUB_OFFLINE=1 timeout 180 $(BIN)/pytest -m gpu; status=$$?; $(BIN)/python -m benchmarks.gpu && exit $$status
+# On the mock driver: make gpu RUN=".venv-cuda/bin/python -m tests.mock_gpu.driver"
+gpu: RUN = $(BIN)/python
+gpu: .venv/.ready  ## The tests that need a card, the plan beside a measured run, and the step benchmark. No network.
+	$(RUN) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu needs a CUDA device.')"
+	status=0; export HF_HUB_OFFLINE=1; \
+	timeout 900 $(RUN) -m pytest -m gpu $(GPU_TESTS) || status=1; \
+	$(RUN) -m benchmarks.plan || status=1; \
+	$(RUN) -m benchmarks.gpu $(ARGS) && exit $$status
+
+mock-gpu: .venv-cuda/.ready  ## The CUDA build of torch on a mock driver: every recipe, the GPU tests and the plan.
+	HF_PRETRAIN_NO_SKIPS=1 $(ON_MOCK) -m pytest -n 2 --dist loadfile --durations 10 \
+		-m "mock_gpu or gpu and not gpu(count=2)" tests/mock_gpu $(GPU_TESTS)
 
 stress: .venv/.ready  ## Kill runs 50 times, and compare them with runs that were left alone.
 	HF_PRETRAIN_KILLS=50 $(BIN)/pytest -s tests/recipes/test_kills.py
 
 bench: .venv/.ready  ## make bench TEXT=corpus.jsonl
 	$(BIN)/python -m benchmarks $(or $(TEXT),$(error Name a text file: make bench TEXT=corpus.jsonl)) $(ARGS)
+
+roofline: .venv-cuda/.ready  ## Estimate a step on a mock H100: make roofline TEXT=corpus.jsonl
+	$(ON_MOCK) -m benchmarks.roofline $(or $(TEXT),$(error Name a text file: make roofline TEXT=corpus.jsonl)) $(ARGS)
 
 docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md from the arguments.
 	$(BIN)/python -m scripts.generate_docs
@@ -41,4 +56,10 @@ docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md 
 
 .venv/.cluster-ready: .venv/.ready
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation deepspeed
+	touch $@
+
+.venv-cuda/.ready: pyproject.toml
+	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --no-compile $(CUDA_TORCH) 'nvidia-cuda-crt==13.0.*' \
+		pytest pytest-xdist hypothesis scipy --editable '.[peft]'
 	touch $@

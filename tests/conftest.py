@@ -41,11 +41,14 @@ def short_collections():
 
 @pytest.fixture(autouse=True)
 def needs_gpus(request):
+    skip = pytest.fail if os.environ.get("HF_PRETRAIN_NO_SKIPS") else pytest.skip
+    if request.node.get_closest_marker("mock_gpu") and not driver.is_loaded():
+        skip("needs the mock driver: run make mock-gpu")
     if request.node.get_closest_marker("gpu"):
         import torch
 
         if torch.cuda.device_count() < (wanted := request.node.get_closest_marker("gpu").kwargs.get("count", 1)):
-            pytest.skip(f"needs {wanted} CUDA device(s)")
+            skip(f"needs {wanted} CUDA device(s)")
         if driver.is_loaded():
             request.getfixturevalue("values")
 

@@ -11,7 +11,6 @@ from ..checkpointing.weights import has_whole_weights, load_weights
 from ..compat.columns import ModelColumnsOnly
 from ..compat.modules import model_of
 from ..compat.stock_trainer import TrainerHooks, isolate_loader_seed
-from ..compat.versions import allow_numbered_cpu
 from ..data.stream import SampleStream
 from ..distributed import check_one_job, global_batch
 from ..errors import InputError
@@ -110,7 +109,6 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
 def read_in_order(args: TrainingArguments) -> None:
     """Make a Trainer read its dataset from the start, in order: the stream has done the shuffling and the seeking."""
     args.ignore_data_skip, args.train_sampling_strategy, args.dataloader_in_order = True, "sequential", True
-    allow_numbered_cpu()
 
 
 def _stream_of(trainer: Trainer) -> SampleStream:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from transformers import Trainer
-from transformers.trainer_utils import TrainOutput
 
 from ..interfaces import Batch
 
@@ -61,19 +60,6 @@ class ExtensibleTrainer(Trainer, abc.ABC):
             super().save_model(output_dir, _internal_call=True)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
-
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Keep the ids that transformers 5.17 erases when the tokenizer lacks them, as BERT's lacks an end token."""
-        configs = [getattr(self.model, name, None) for name in ("config", "generation_config")]
-        names = ("bos_token_id", "eos_token_id")
-        self._ids = [(config, name, getattr(config, name, None)) for config in configs for name in names]
-        return super().train(*args, **kwargs)
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        for config, name, value in self._ids:
-            if value is not None and getattr(config, name) is None:
-                setattr(config, name, value)
-        return super()._inner_training_loop(*args, **kwargs)
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         options = super()._build_accelerator_args(**kwargs)

@@ -1,19 +1,11 @@
 """What differs between the versions of transformers that we support. All of it goes when 5.27 is the oldest."""
 
-import functools
-
 import torch
 from transformers import TrainingArguments
 
 
-@functools.cache
-def allow_numbered_cpu() -> None:
-    """On several CPU processes transformers 5.17 loads the optimizer to "cpu:0", which torch refuses."""
-    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
-
-
 def checkpoint_activations(model: torch.nn.Module, args: TrainingArguments) -> None:
-    """If `args` ask for it. transformers 5.17 has this under its older name only."""
+    """If `args` ask for it. transformers 5.18 has this under its older name only."""
     name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
     if getattr(args, name):
         enable_activation_checkpointing(model, getattr(args, f"{name}_kwargs"))

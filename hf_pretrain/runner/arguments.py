@@ -35,7 +35,7 @@ SHAPES = {
 }
 
 # In a new run from fresh weights, `rules.py` replaces all but the vocabulary and the context, and "batch" is only the
-# largest micro-batch. The rest stays for the pinyin recipe, and for runs of the first release that have no settings.
+# usual micro-batch. The rest stays for the pinyin recipe, and for runs of the first release that have no settings.
 _SHORT_RUNS = {
     "optimizer": "muon",
     "muon_momentum": 0.85,

@@ -18,8 +18,8 @@ from ..metrics.gpus import GPUS, Gpu, model_of
 from .arguments import RecipeArguments
 
 
-def hardware_defaults(values: Json, given: Json) -> Json:
-    """`values` are the settings so far. Fused attention and AdamW, and pinned memory, are the libraries' own defaults.
+def hardware_defaults(given: Json, max_length: int = 512) -> Json:
+    """Fused attention and AdamW, and pinned memory, are the libraries' own defaults already.
 
     On Ampere or newer, training is in bf16 unless the launcher or a flag names a 16-bit precision. `--bf16 false`
     gives fp32. With `--plan_gpus` these are the defaults of the planned card, whatever this machine has.
@@ -36,7 +36,7 @@ def hardware_defaults(values: Json, given: Json) -> Json:
             {"tf32": True} if is_torch_tf32_available() else {},
         )
     # cuDNN's attention builds a plan for each shape. So rows get about eight lengths, at least 8 apart.
-    multiple = 8 if given.get("torch_compile") is False else min(max(values["max_length"] // 64 * 8, 8), 64)
+    multiple = 8 if given.get("torch_compile") is False else min(max(max_length // 64 * 8, 8), 64)
     defaults["pad_to_multiple_of"] = multiple
     named = given.keys() & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     return defaults | ({"bf16": True} if generation >= 8 and not named else {})

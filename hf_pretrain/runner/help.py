@@ -58,7 +58,7 @@ _STOCK_HELP = {
     "seed": "The seed of the weights, the data order and the noise.",
     "max_steps": "The run's length in optimizer steps. 0 only evaluates.",
     "num_train_epochs": "The run's length in passes over the data, if no other is given.",
-    "per_device_train_batch_size": "Rows in a micro-batch, on each device.",
+    "per_device_train_batch_size": "Rows in a micro-batch, on each device. On a GPU, chosen by its memory.",
     "gradient_accumulation_steps": "Micro-batches in an optimizer step.",
     "report_to": "A tracker to log to, such as wandb or mlflow.",
     "save_steps": "Steps between checkpoints. Below 1, a fraction of the run.",

@@ -93,7 +93,7 @@ def resolve_settings(kind: type[Arguments], given: Json, stored: Json | None = N
         chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
     own = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
     values = kind.defaults(chosen)
-    values = values | hardware_defaults(own | values | chosen, chosen) | chosen
+    values = values | hardware_defaults(chosen, (own | values | chosen)["max_length"]) | chosen
     devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
     if (rows := values.get("global_batch_size")) and rows > 0 and values["per_device_train_batch_size"] > 0:
         micro_batch, accumulation = split_batch(rows, values["per_device_train_batch_size"], devices)

@@ -237,6 +237,7 @@ def test_a_recent_gpu_gets_bf16_unless_a_precision_is_named(exported, given, bf1
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", exported)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr("hf_pretrain.runner.hardware.is_torch_tf32_available", lambda: True)
     assert hardware_defaults(given).get("bf16", False) == bf16
 
 

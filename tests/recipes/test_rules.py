@@ -19,6 +19,8 @@ from hf_pretrain.runner.batch import split_batch
 from hf_pretrain.runner.init import initialize
 from hf_pretrain.runner.models import _override
 from hf_pretrain.runner.planning.estimate import estimate_tokens
+from hf_pretrain.runner.planning.machines import machine_for
+from hf_pretrain.runner.planning.step import StepModel
 from hf_pretrain.runner.settings import parse_settings
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
@@ -124,7 +126,8 @@ def test_a_plan_for_other_gpus_says_what_fits_and_what_is_far_off(text, tmp_path
     assert "not fit" not in large and "fsdp2.yaml" in small and "even sharded" in single
     assert "first checkpoint is" in large and "nearest: --model_size 3b" in large
     hours = float(re.search(r"Time: about (\S+) hours", large)[1].replace(",", ""))
-    assert 1 < hours / (6 * 2.7e9 * 60e9 / (0.35 * 8 * 989e12) / 3600) < 1.25  # Attention comes on top.
+    mfu = int(re.search(r"mfu of (\d+)%", large)[1]) / 100
+    assert 1 < hours / (6 * 2.7e9 * 60e9 / (mfu * 8 * 989e12) / 3600) < 1.25  # Attention comes on top.
     assert run_recipe("causal_lm", words(text, tmp_path / "o", "--dry_run --plan_gpus 8xZ9")) == 2
 
 
@@ -204,3 +207,48 @@ def test_more_layers_repeat_the_pattern_and_a_contradiction_is_named(text, tmp_p
     assert config.layer_types == tf.Gemma3TextConfig(num_hidden_layers=20).layer_types
     assert run_recipe("causal_lm", words(text, tmp_path, '--config_overrides layer_types=["full_attention"]')) == 2
     assert "num_hidden_layers" in capsys.readouterr().err
+
+
+def gigabytes(output):
+    return float(re.search(r"Memory: about (\S+) GB", output)[1])
+
+
+@pytest.mark.parametrize(
+    ("more", "precision"), [("T4", "fp32"), ("T4 --fp16", "fp16"), ("H100", "bf16"), ("H100 --bf16 false", "fp32")]
+)
+def test_a_plan_has_the_precision_that_the_card_would_get(more, precision, text, tmp_path, capsys):
+    assert f"GB), in {precision}" in plan(capsys, text, tmp_path / "out", f"--plan_gpus {more}")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "batch"),
+    [
+        ("bart", "base --max_length 512 --plan_gpus 8xH100", "32 x 1"),
+        ("bart", "base --max_length 512 --plan_gpus 1xH100", "32 x 8"),
+        ("bart", "base --max_length 512 --plan_gpus 8xH100 --per_device_train_batch_size 16", "16 x 2"),
+        ("causal_lm", "125m --max_length 2048 --plan_gpus 1xT4", "4 x 64"),
+    ],
+)
+def test_the_micro_batch_follows_the_card_unless_it_is_given(recipe, more, batch, text, tmp_path, capsys):
+    output = plan(capsys, text, tmp_path / "out", f"--global_batch_size 256 --model_size {more}", recipe)
+    assert f"Batch: 256 rows ({batch} " in output and "not fit" not in output
+
+
+def test_a_plan_follows_the_back_end_and_the_compiler(text, tmp_path, capsys, monkeypatch):
+    more = "--model_size 1b --max_length 4096 --max_steps 500 --per_device_train_batch_size 2 --plan_gpus 8xH100"
+    ddp, eager = (plan(capsys, text, tmp_path / "out", f"{more} --torch_compile {on}") for on in ("true", "false"))
+    mfus = [int(re.search(r"mfu of (\d+)%", output)[1]) for output in (ddp, eager)]
+    assert mfus[0] > 1.3 * mfus[1] and gigabytes(ddp) < gigabytes(eager) and "compiled blocks" not in eager
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_VERSION", "2")
+    sharded = plan(capsys, text, tmp_path / "out", more)
+    assert "Back end: FSDP2" in sharded and gigabytes(sharded) < 0.7 * gigabytes(ddp)
+    assert "Back end: one process" in plan(capsys, text, tmp_path / "out", "")  # A CPU cannot shard.
+
+
+def test_only_zero_3_shards_the_weights():
+    args = parse_settings(CausalArguments, "--dry_run --plan_gpus 8xH100 --max_length 1".split())[0]
+    model, machine = make_model("llama", TOKENIZER), machine_for(args)
+    two, three = (StepModel(model, args, machine._replace(backend=f"DeepSpeed ZeRO-{n}")) for n in (2, 3))
+    assert two.machine.shards == three.machine.shards == 8 and three.machine.shards_weights
+    assert not two.machine.shards_weights and two.memory(1, 1) > 4 * model.num_parameters()
