@@ -43,7 +43,8 @@ def compiling_ahead() -> Iterator[None]:
         skip_nnmodule_hook_guards=False,
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # The `kernels` package sets a variable in each layer.
     )
-    with config.patch(force_non_lazy_backward_lowering=True), dynamo:
+    # Under activation checkpointing, dropout would draw from a generator of its own, which no checkpoint stores.
+    with config.patch(force_non_lazy_backward_lowering=True, graphsafe_rng_functionalization=False), dynamo:
         yield
 
 

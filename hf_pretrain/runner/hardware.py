@@ -35,8 +35,10 @@ def hardware_defaults(given: Json, max_length: int = 512) -> Json:
             torch.cuda.get_device_capability()[0],
             {"tf32": True} if is_torch_tf32_available() else {},
         )
-    # cuDNN's attention builds a plan for each shape. So rows get about eight lengths, at least 8 apart.
-    multiple = 8 if given.get("torch_compile") is False else min(max(max_length // 64 * 8, 8), 64)
+    # cuDNN's attention builds a plan for each shape. So rows get few lengths.
+    multiple = (
+        8 if given.get("torch_compile") is False else 64 if max_length >= 512 else 32 if max_length >= 256 else 16
+    )
     defaults["pad_to_multiple_of"] = multiple
     named = given.keys() & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     return defaults | ({"bf16": True} if generation >= 8 and not named else {})

@@ -13,10 +13,8 @@ import torch
 import torch.distributed as dist
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
@@ -24,7 +22,7 @@ from hf_pretrain import distributed
 from hf_pretrain.runner import models, recipe
 
 from . import driver
-from .values import Values, by_name, on_host
+from .values import OperatorMode, Values, by_name, on_host
 
 MATMUL, BANDWIDTH, SHORTEST_KERNEL = 800e12, 3e12, 2e-6
 CUDNN, FLASH = 450e12, 300e12  # A real H100 takes cuDNN's attention, except for sequences that lie end to end.
@@ -46,7 +44,7 @@ def attention_seconds(name, named):
     return products * query.numel() * key.shape[2] / CUDNN
 
 
-class Roofline(TorchDispatchMode):
+class Roofline(OperatorMode):
     """`seconds` and `launches` are by operator. `masked` counts attention calls that get a mask for each query."""
 
     running = None
@@ -54,10 +52,6 @@ class Roofline(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seconds, self.launches, self.masked = collections.Counter(), collections.Counter(), 0
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
 
     def __enter__(self):
         Roofline.running = self
@@ -71,10 +65,8 @@ class Roofline(TorchDispatchMode):
         self.launches[name] += launches
         self.seconds[name] += max(arithmetic, moved / BANDWIDTH, launches * SHORTEST_KERNEL)
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        kwargs, before, name = kwargs or {}, driver.state().launches, op.overloadpacket.__name__
+    def run(self, op, args, kwargs):
+        before, name = driver.state().launches, op.overloadpacket.__name__
         result, arithmetic = op(*args, **kwargs), 0
         if not (launches := driver.state().launches - before):
             return result
@@ -125,6 +117,6 @@ def without_values(ranks=1):
         mock.patch.multiple(CachingAutotuner, precompile=lambda *_, **__: None, run=count_triton_kernel),
         torch._inductor.config.patch(compile_threads=1, bundle_triton_into_fx_graph_cache=False),
         driver.skipping_copies(above=1 << 20),
-        Values(integers_only=True),
+        Values(counts_only=True),
     ):
         yield

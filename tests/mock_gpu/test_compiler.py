@@ -22,8 +22,8 @@ pytestmark = pytest.mark.mock_gpu
 def test_the_readmes_command_takes_compiled_steps(tmp_path):
     real = os.environ.get("HF_PRETRAIN_TEST_DATA")
     text = Path(real, "zh/luxun.jsonl") if real else write_jsonl(tmp_path / "text.jsonl", distinct_documents(3000))
-    words = ["-m", "hf_pretrain.recipes.bart", "--train_file", text, "--output_dir", tmp_path / "out"]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", *words]
+    words = ["hf_pretrain.recipes.bart", "--train_file", text, "--output_dir", tmp_path / "out"]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "-m", "tests.mock_gpu.values", "counts", *words]
     with (tmp_path / "log").open("w") as log, started(launcher, {"TORCH_LOGS": "recompiles"}, log) as process:
         wait_until(lambda: len(history(tmp_path / "out")) > 1, process, seconds=600)
     before, _, after = (tmp_path / "log").read_text().partition("Compiled in")

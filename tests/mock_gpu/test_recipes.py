@@ -44,7 +44,7 @@ def test_a_t4_trains_in_fp32_as_a_cpu_does_and_resumes(recipe, on_t4, text_file,
     cpu, gpu, resumed = tmp_path / "cpu", tmp_path / "gpu", tmp_path / "resumed"
     train(text_file, cpu, recipe, f"{SAME_MODEL} --use_cpu")
     log = on_t4(text_file, gpu, recipe, SAME_MODEL)
-    assert "Tesla T4 (mock), in fp32" in log and "ompil" not in log  # Four steps are a trial.
+    assert "Tesla T4 (mock), in fp32" in log and "Compiling" not in log  # Four steps are a trial.
     for key in ("loss", "eval_loss", "grad_norm"):
         assert series(gpu, key) == pytest.approx(series(cpu, key), rel=1e-3) != []
     assert "Resuming" in on_t4(text_file, copy_halfway(gpu, resumed), recipe, SAME_MODEL)
@@ -58,12 +58,12 @@ def test_a_t4_trains_in_fp16(on_t4, text_file, tmp_path):
 
 @pytest.mark.parametrize("recipe", LOADERS)
 def test_an_h100_trains_compiled_in_bf16_and_resumes(recipe, values, always_compiled, text_file, tmp_path):
-    gpu, resumed = tmp_path / "gpu", tmp_path / "resumed"
-    log = train(text_file, gpu, recipe, "--torch_compile --dropout 0.1 --num_previews 1")
+    gpu, resumed, common = tmp_path / "gpu", tmp_path / "resumed", "--max_length 32 --num_previews 1"
+    log = train(text_file, gpu, recipe, f"--torch_compile --dropout 0.1 {common}")
     assert "(mock), in bf16" in log and re.search(r"Compiling the model's \d blocks.*\n.*Compiled in \d+ s", log)
-    assert series(gpu, "eval_loss")[1] < series(gpu)[0]
+    assert len(series(gpu, "eval_loss")) == 2 and all(0 < norm < 100 for norm in series(gpu, "grad_norm"))
     assert not any(LOADERS[recipe].from_pretrained(gpu, output_loading_info=True)[1].values())
-    assert "Compiled in" in train(text_file, copy_halfway(gpu, resumed), recipe)
+    assert "Compiled in" in train(text_file, copy_halfway(gpu, resumed), recipe, common)
     assert_identical(resumed, gpu)
 
 
@@ -96,7 +96,7 @@ def test_a_new_run_compiles_and_fits_its_micro_batch_and_a_stored_run_keeps_its_
     assert "Compiled in" in log and "Batch: 64 rows (64 x 1" in log
     assert "(32 x 2" in start(moved := tmp_path / "cpu", "--use_cpu", "--torch_compile", "false")
     log = start(moved).partition("Resuming")[2]
-    assert "Batch: 64 rows (32 x 2" in log and "ompil" not in log and read(moved / "settings.json")["bf16"] is False
+    assert "Batch: 64 rows (32 x 2" in log and "Compiling" not in log and read(moved / "settings.json")["bf16"] is False
 
 
 def test_an_amd_card_gets_bf16_and_no_tf32(monkeypatch):

@@ -3,10 +3,15 @@
 Each operator runs twice. CUDA's own code checks devices and dtypes, and allocates the results. The CPU's code then
 fills them in, through a host view of the same memory. Attention ignores dropout. Dynamo traces and guards as ever, but
 its graphs run operator by operator, because a Triton kernel gives no values here.
+
+To run a module so: python -m tests.mock_gpu.driver -m tests.mock_gpu.values {all,counts} MODULE ARGUMENTS
 """
 
 import contextlib
+import functools
 import itertools
+import runpy
+import sys
 from unittest import mock
 
 import torch
@@ -19,6 +24,7 @@ from hf_pretrain.training import loss
 from . import driver
 
 aten = torch.ops.aten
+MODEL_DTYPES = torch.float32, torch.bfloat16, torch.float16
 NO_KERNEL = set(
     "empty empty_like empty_strided new_empty new_empty_strided set_ resize_ record_stream is_pinned _unsafe_view "
     "_local_scalar_dense _has_compatible_shallow_copy_type is_set_to".split()
@@ -93,12 +99,10 @@ def by_name(op, args, kwargs):
     return dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
 
 
-class Values(TorchDispatchMode):
-    """With `integers_only`, a model of any size runs, and still takes the branches that its masks and ids choose."""
+class OperatorMode(TorchDispatchMode):
+    """Calls `run` for each operator on real tensors, inside compiled code too."""
 
-    def __init__(self, integers_only=False):
-        super().__init__()
-        self.integers_only = integers_only
+    supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -109,17 +113,34 @@ class Values(TorchDispatchMode):
             return NotImplemented
         if torch._guards.active_fake_mode():  # The compiler is tracing.
             return op(*args, **kwargs or {})
-        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if isinstance(op, torch._ops.HigherOrderOperator):  # It keeps the random state around another operator.
+            args = [functools.partial(self.run_inner, one) if callable(one) else one for one in args]
+            return op(*args, **kwargs or {})
+        return self.run(op, args, kwargs or {})
+
+    def run_inner(self, op, *args, **kwargs):
+        return self.run(op, args, kwargs) if hasattr(op, "overloadpacket") else op(*args, **kwargs)
+
+
+class Values(OperatorMode):
+    """With `counts_only`, only integers and fp64 get values: a model of any size then runs, on its true branches."""
+
+    def __init__(self, counts_only=False):
+        super().__init__()
+        self.counts_only = counts_only
+
+    def run(self, op, args, kwargs):
+        name = op.overloadpacket.__name__
         leaves = tree_leaves((args, kwargs))
         devices = [leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         kinds = {device.type for device in devices if isinstance(device, torch.device)}
         is_view = op.is_view or torch.Tag.inplace_view in op.tags
         has_values = name in CUDA_ONLY or (op.namespace == "aten" and not is_view and name not in NO_KERNEL)
-        if self.integers_only:
+        if self.counts_only:
             dtypes = [leaf.dtype if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
             dtypes = [dtype for dtype in dtypes if isinstance(dtype, torch.dtype)]
             has_values &= (bool(dtypes) or name in ("full", "arange")) and not any(
-                dtype.is_floating_point for dtype in dtypes
+                dtype in MODEL_DTYPES for dtype in dtypes
             )
         if "cuda" not in kinds or "meta" in kinds or not has_values:
             return op(*args, **kwargs)
@@ -162,3 +183,9 @@ def real_values(with_inductor=False):
     chunks = mock.patch.dict(loss.CHUNK_ELEMENTS, other=1 << 18)  # The fused loss is first tried on a full chunk.
     with contextlib.nullcontext() if with_inductor else inductor, chunks, Values():
         yield
+
+
+if __name__ == "__main__":
+    _, which, *sys.argv = sys.argv
+    with {"all": real_values, "counts": lambda: Values(counts_only=True)}[which]():
+        runpy.run_module(sys.argv[0], run_name="__main__")

@@ -24,6 +24,7 @@ from .sizes import Blocks, State
 # Bytes kept for the backward pass, for each of `Blocks.features`. By (compiled, gated): in 16 bits, and in fp32.
 _KEPT = {(False, False): (2.7, 4.0), (False, True): (3.5, 5.2), (True, False): (2.2, 3.8), (True, True): (2.0, 4.0)}
 _RESERVED = 1.12  # What CUDA's allocator holds, for each byte in use.
+_WORKSPACES = 0.2e9  # Of cuBLAS and the other kernels.
 _USABLE = 0.95  # Of a device's memory.
 
 _MOVED = {(False, False): 15, (False, True): 42, (True, False): 9, (True, True): 10}  # By all but matrix products.
@@ -62,7 +63,7 @@ class StepModel:
         buckets = state.trained * (machine.backend == "DDP" and (accumulation > 1 or not machine.is_gpu))
         lasting = weights + (state.trained + state.optimizer) / machine.shards + buckets
         peak = lasting + max(self._activations(rows) + loss + copies, workspace)
-        return peak * _RESERVED if machine.is_gpu else peak
+        return peak * _RESERVED + _WORKSPACES if machine.is_gpu else peak
 
     def fits(self, rows: int, accumulation: int) -> bool:
         return self.machine.overhead + self.memory(rows, accumulation) <= _USABLE * self.machine.memory
