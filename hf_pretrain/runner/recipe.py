@@ -23,7 +23,7 @@ from ..checkpointing.weights import load_weights, save_weights
 from ..collators.base import Collator
 from ..compat.deepspeed import without_zero3_init
 from ..data.stream import SampleStream
-from ..distributed import check_one_job, gather, on_main, rank
+from ..distributed import check_one_job, on_main, rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.curves import History
@@ -50,8 +50,8 @@ from .origin import checked_origin
 from .planning.budget import Budget, settings_by_rule
 from .planning.dry_run import log_plan, sampled
 from .planning.machines import machine_for
+from .planning.micro_batch import BATCH_FLAGS, fitted_batch
 from .planning.outlook import first_batches
-from .planning.step import StepModel
 from .process import as_process
 from .resume import find_checkpoint
 from .run_log import RunLogCallback, announce, logging_to, note_in_file, record, start_history
@@ -64,7 +64,6 @@ from .vocabulary import grow_embeddings
 logger = logging.getLogger(__name__)
 
 _COUNTED_TOKENS = 1 << 17
-_FOLLOW_THE_BATCH = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 
 
 class CollatorOptions(TypedDict):
@@ -191,7 +190,7 @@ class Recipe(Generic[Arguments]):
         if args.use_peft:
             model = add_lora(model, args, new_token_ids)
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
-        if checkpoint is None and args.trains:
+        if args.trains:
             self._fit_micro_batch(model)
         self._loaded = model, collator
         return model
@@ -225,6 +224,7 @@ class Recipe(Generic[Arguments]):
         final_metrics: Callable[[], dict[str, float]] = dict,
     ) -> None:
         """Train, evaluate, save and publish. `final_metrics` runs once the model is saved, and adds to the results."""
+        self._undo_fit_if_overridden()
         if self.args.dry_run:  # The script has made its own streams.
             self._loaded = model, cast(HasTokenizer, collator)
             self._with_data(train)
@@ -325,25 +325,26 @@ class Recipe(Generic[Arguments]):
         """The script holds `self.args` already, so that object is changed."""
         rules = settings_by_rule(empty, self.args, self._given, self._budget(tokenizer), self._machine.devices)
         args, self._settings = resolve_settings(self._kind, self._given, self._kind.new_runs | rules)
-        for name in {*rules, *_FOLLOW_THE_BATCH}:
+        for name in {*rules, *BATCH_FLAGS, "per_device_eval_batch_size"}:
             setattr(self.args, name, getattr(args, name))
         self._run.notes |= record_settings(self._kind, self._settings, self._given)
 
     def _fit_micro_batch(self, model: PreTrainedModel) -> None:
-        """On GPUs, unless the user or the script has set it. The global batch stays the same."""
-        args, machine, usual = self.args, self._machine, self.args.per_device_train_batch_size
-        is_set = self._given.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}
-        is_cuda = args.plan_gpus or (args.device.type == "cuda" and args.n_gpu == 1)
-        if is_set or not is_cuda or usual != self._settings["per_device_train_batch_size"] or args.deepspeed_plugin:
-            return
-        share, step = usual * args.gradient_accumulation_steps, StepModel(model, args, machine, compiled=True)
-        rows = min(gather(step.micro_batch(share, usual)))
-        values = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": share // rows}
-        if "per_device_eval_batch_size" not in self._given and args.per_device_eval_batch_size == usual:
-            values["per_device_eval_batch_size"] = rows
-        vars(args).update(values)
-        self._settings |= values
-        self._run.notes |= record_settings(self._kind, self._settings, self._given)
+        """A resumed run keeps its micro-batch, unless that was fitted to a card with more memory."""
+        args, checkpoint = self.args, self._run.checkpoint
+        is_free = checkpoint is None or read_manifest(checkpoint).get("fitted_micro_batch")
+        is_free = is_free and args.per_device_train_batch_size == self._settings["per_device_train_batch_size"]
+        if is_free and (values := fitted_batch(model, args, self._machine, self._given, grow=checkpoint is None)):
+            self._accumulation_before_fit = args.gradient_accumulation_steps
+            vars(args).update(values)
+            self._settings |= values
+            self._run.notes |= record_settings(self._kind, self._settings, self._given) | {"fitted_micro_batch": True}
+
+    def _undo_fit_if_overridden(self) -> None:
+        """A script that sets the micro-batch after `load_model` gets the same global batch on any card."""
+        size, steps = (getattr(self.args, name) == self._settings[name] for name in BATCH_FLAGS)
+        if steps and not size and self._run.notes.pop("fitted_micro_batch", False):
+            self.args.gradient_accumulation_steps = self._accumulation_before_fit
 
     def _with_data(self, stream: SampleStream) -> None:
         """What needs both the model and the data: the last of the init, and the end of a dry run."""

@@ -91,7 +91,7 @@ def resolve_settings(kind: type[Arguments], given: Json, stored: Json | None = N
     chosen = (stored or {}) | given
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
         chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
-    own = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
+    own: Json = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
     values = kind.defaults(chosen)
     values = values | hardware_defaults(chosen, (own | values | chosen)["max_length"]) | chosen
     devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()

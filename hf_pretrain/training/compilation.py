@@ -16,7 +16,7 @@ from accelerate.utils import TorchDynamoPlugin
 
 from ..checkpointing.tensors import reshard
 from ..compat.compiler import compile_block, compiling_ahead, is_unsupported_code, mark_lengths_dynamic
-from ..compat.modules import block_classes
+from ..compat.modules import block_classes, is_compiled
 from ..data.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed import gather
@@ -53,7 +53,8 @@ def takes_blocks(
 ) -> bool:
     """Choose between compiled blocks and whatever `accelerator.prepare` would do. Call this before that."""
     launcher_compiles = args.torch_compile is None and accelerator.state.dynamo_plugin.backend != "NO"
-    if launcher_compiles or not wants_blocks(args, args.device.type == "cuda", steps):
+    script_compiles = any(map(is_compiled, model.modules()))
+    if launcher_compiles or script_compiles or not wants_blocks(args, args.device.type == "cuda", steps):
         return False
     obstacles = {
         "DeepSpeed manages its weights": accelerator.distributed_type == "DEEPSPEED",
@@ -133,6 +134,7 @@ def _variants(batch: Batch) -> Iterator[Batch]:
     yield batch
     if "position_ids" in batch:
         places = torch.arange(batch["position_ids"].shape[-1]).expand_as(batch["position_ids"])
-        yield from ({**batch, "position_ids": positions.contiguous()} for positions in (places, places % 2))
+        half = max(places.shape[-1] // 2, 1)
+        yield from ({**batch, "position_ids": positions.contiguous()} for positions in (places, places % half))
     elif "attention_mask" in batch and batch["attention_mask"].all():
         yield {**batch, "attention_mask": torch.nn.functional.pad(batch["attention_mask"][:, :-1], (0, 1))}

@@ -159,7 +159,7 @@ class TrainingRun:
         obstacle = None if own_loss else "the loss is not ours"
         obstacle = "the dataset is iterable" if self.stream is None else obstacle
         self._compiles = takes_blocks(self.model, args, self.accelerator, steps, obstacle)
-        self.loss_computer.fuses = args.torch_compile is not None or steps >= FEWEST_STEPS
+        self.loss_computer.fuses = bool(args.torch_compile) or steps >= FEWEST_STEPS
         if self.storage.backend == "ddp" and args.device.type == "cuda" and ddp is not None:
             ddp.gradient_as_bucket_view = True  # Gradients are not copied back from the buckets.
 

@@ -3,12 +3,14 @@
 import functools
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from hf_pretrain import DataCollatorForCausalLM, PretrainTrainer
+from hf_pretrain.training import compilation
 
 from ..parts import arguments, documents, logged, make_model, make_tokenizer, weights
 from ..recipes.test_continued import publish
@@ -79,3 +81,12 @@ def test_if_one_rank_cannot_compile_all_train_eagerly(finished, text, tmp_path):
     output = train(text, tmp_path, "mlm", "fsdp2", more=more, before=no_compiler_on_rank_1).check()
     assert output.count("trains eagerly") == 1
     assert_identical(tmp_path, finished("mlm", "fsdp2"))
+
+
+def test_a_model_that_the_script_has_compiled_is_left_alone(tmp_path, caplog):
+    model = make_model("llama", TOKENIZER)
+    model.model.layers[0].compile(backend="eager")
+    args, collator = arguments(tmp_path, max_steps=2), DataCollatorForCausalLM(TOKENIZER, 128)
+    with caplog.at_level(logging.INFO, "hf_pretrain"), mock.patch.object(compilation, "wants_blocks", lambda *_: True):
+        assert PretrainTrainer(model, args, collator, documents(8)).train().global_step == 2
+    assert "Compiling" not in caplog.text

@@ -8,7 +8,9 @@ import pytest
 import torch
 import transformers as tf
 
+import hf_pretrain as hp
 from hf_pretrain.runner.hardware import hardware_defaults
+from hf_pretrain.runner.planning.step import StepModel
 
 from ..cluster.runs import assert_identical, copy_halfway, read, series, tensors, words
 from ..cluster.test_matrix import BF16, LOADERS, assert_same_start
@@ -97,6 +99,26 @@ def test_a_new_run_compiles_and_fits_its_micro_batch_and_a_stored_run_keeps_its_
     assert "(32 x 2" in start(moved := tmp_path / "cpu", "--use_cpu", "--torch_compile", "false")
     log = start(moved).partition("Resuming")[2]
     assert "Batch: 64 rows (32 x 2" in log and "Compiling" not in log and read(moved / "settings.json")["bf16"] is False
+
+
+def test_a_fitted_micro_batch_is_lowered_on_a_smaller_card(values, text_file, tmp_path, monkeypatch):
+    common = "--model_size tiny --max_length 16 --vocab_size 420 --global_batch_size 64 --max_steps 9 --max_runtime 0.1"
+    given = ["--train_file", text_file, "--output_dir", tmp_path, *common.split()]
+    assert run_recipe("mlm", given) == 75
+    monkeypatch.setattr(StepModel, "fits", lambda self, rows, accumulation: rows <= 20)
+    assert run_recipe("mlm", given) == 75
+    assert re.findall(r"Batch: 64 rows .(\d+ x \d+)", (tmp_path / "train.log").read_text()) == ["64 x 1", "16 x 4"]
+
+
+def test_a_script_that_sets_the_micro_batch_late_keeps_its_accumulation(values, text_file, tmp_path, monkeypatch):
+    def load_windows(recipe, *arguments, stock=hp.Recipe.load_windows):
+        recipe.args.per_device_train_batch_size = 4
+        return stock(recipe, *arguments)
+
+    monkeypatch.setattr(hp.Recipe, "load_windows", load_windows)
+    common = "--model_size tiny --max_length 16 --vocab_size 420 --global_batch_size 64 --max_steps 9 --max_runtime 0.1"
+    assert run_recipe("mlm", ["--train_file", text_file, "--output_dir", tmp_path, *common.split()]) == 75
+    assert "Batch: 8 rows (4 x 2" in (tmp_path / "train.log").read_text()
 
 
 def test_an_amd_card_gets_bf16_and_no_tf32(monkeypatch):

@@ -44,10 +44,15 @@ class Budget:
         return sum(share * (passes or 1) for share, passes in zip(self.shares, self.passes(tokens), strict=True))
 
 
-def settings_by_rule(empty: PreTrainedModel, args: RecipeArguments, given: Json, budget: Budget, devices: int) -> Json:
-    """The rules' settings for a new run of this model. Defaults that the recipe has set itself count as given."""
+def set_by_hand(args: RecipeArguments, given: Json) -> Json:
+    """The user's settings, and the defaults that the recipe has set itself."""
     own, usual = type(args).defaults(given), RecipeArguments.defaults(given)
-    fixed = {name: value for name, value in own.items() if usual.get(name) != value} | given
+    return {name: value for name, value in own.items() if usual.get(name) != value} | given
+
+
+def settings_by_rule(empty: PreTrainedModel, args: RecipeArguments, given: Json, budget: Budget, devices: int) -> Json:
+    """The rules' settings for a new run of this model."""
+    fixed = set_by_hand(args, given)
     if args.deepspeed_plugin is not None or "optim" in given:
         fixed.setdefault("optimizer", "adamw")
     if fixed.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:

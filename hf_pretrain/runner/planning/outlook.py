@@ -61,6 +61,7 @@ class Outlook:
     @functools.cached_property
     def step(self) -> StepModel:
         can_compile = self.machine.backend in ("one process", "DDP", "FSDP2") and bool(blocks_of(self.model))
+        can_compile &= not self.args.label_smoothing_factor
         compiled = can_compile and wants_blocks(self.args, self.machine.is_gpu, self.steps)
         return StepModel(self.model, self.args, self.machine, compiled)
 

@@ -52,7 +52,8 @@ class StepModel:
         args, machine, state, blocks = self.args, self.machine, self._state, self._blocks
         (vocabulary, width), tokens = self._head, rows * args.max_length
         chunk = min(tokens * vocabulary, CHUNK_ELEMENTS["other" if machine.is_gpu else "cpu"])
-        loss = 8 * chunk + 8 * vocabulary * width if args.chunked_loss else 12 * tokens * vocabulary
+        is_chunked = args.chunked_loss and not args.label_smoothing_factor
+        loss = 8 * chunk + 8 * vocabulary * width if is_chunked else 12 * tokens * vocabulary
         weights = (state.frozen + state.trained) / (machine.devices if machine.shards_weights else 1)
         # Autocast keeps a 16-bit copy of each matrix. A sharded model has two layers and its tables whole instead.
         copies = 2.0 * blocks.weights * machine.half
