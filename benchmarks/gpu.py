@@ -25,7 +25,7 @@ from hf_pretrain.metrics.gpus import peak_tflops
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
 from hf_pretrain.runner.arguments import SHAPES, Shape
 
-from .bench import QUIET, clock, in_new_process, peak_bytes, table
+from .bench import QUIET, clock, in_new_process, peak_bytes, table, tolerate_mock_gpu
 
 Row = dict[str, torch.Tensor]
 START, PAD, END = 0, 1, 2
@@ -179,6 +179,7 @@ def training_arguments(workload: Workload, contender: Contender, on_gpu: bool, f
 
 def measure(workload: Workload, contender: Contender, on_gpu: bool, folder: str) -> Result:
     logging.getLogger("hf_pretrain").setLevel(logging.ERROR)
+    tolerate_mock_gpu()
     model, rows = make_model(workload), make_rows(workload)
     counts = count_batch(collate(rows[workload.rows * workload.warmup_steps :]), workload.causal)
     timed = StepTotals(*counts.tolist(), correct=0, loss=0)
@@ -243,7 +244,7 @@ def main() -> int:
     """Returns 1 if a row that is not extra has no result."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="Small shapes on the CPU, to try the benchmark itself.")
-    parser.add_argument("--seconds", type=float, default=280, help="The time for all rows, compiling included.")
+    parser.add_argument("--seconds", type=float, default=400, help="The time for all rows, compiling included.")
     parser.add_argument("--rows", type=int, help="Rows in a batch. By default 16 for BART and 8 for Llama.")
     parser.add_argument("--peak_tflops", type=float, help="The device's peak, for mfu. Common GPUs are known.")
     args = parser.parse_args()

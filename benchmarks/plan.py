@@ -11,13 +11,14 @@ import torch
 
 from hf_pretrain.metrics.gpus import peak_tflops
 
-from .bench import clock, in_new_process, table
+from .bench import clock, in_new_process, table, tolerate_mock_gpu
 from .workloads import WORKLOADS, run_steps
 
 WARMUP_STEPS = 10
 
 
 def measure(name: str, steps: int) -> list[str]:
+    tolerate_mock_gpu()
     marks = []
 
     @contextlib.contextmanager

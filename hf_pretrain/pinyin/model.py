@@ -1,7 +1,7 @@
 """A BERT that is shown the run being typed in its place in the text."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -195,7 +195,8 @@ class PinyinInputModel(BertPreTrainedModel):
         if labels is None:
             return MaskedLMOutput(logits=logits)
         count = (labels >= 0).sum() if num_items_in_batch is None else num_items_in_batch
-        return MaskedLMOutput(loss=F.cross_entropy(logits.float(), labels, reduction="sum") / count, logits=logits)
+        loss = F.cross_entropy(logits.float(), labels, reduction="sum") / count
+        return MaskedLMOutput(loss=cast(torch.FloatTensor, loss), logits=logits)
 
     def log_probs(self, **inputs: torch.Tensor) -> torch.Tensor:
         """The log probability of each token as the next character, with one row for each sample.

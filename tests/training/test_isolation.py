@@ -39,7 +39,9 @@ def varlen_attention(
 def build(monkeypatch):
     """Makes a model. With FlashAttention, all but the kernel is transformers' own code."""
     kernels = attention, varlen_attention, None, flash._pad_input, flash._unpad_input
-    options = flash._lazy_define_process_function(varlen_attention), dict
+    options = flash._lazy_define_process_function(varlen_attention)
+    if hasattr(flash, "_process_with_kvcache_kwargs_fn"):  # Not in transformers 5.18.
+        options = options, dict
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *given, **named: (kernels, options))
 
     def make(kind, implementation, **changes):
