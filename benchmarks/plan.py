@@ -1,15 +1,18 @@
 """A recipe's default steps on one GPU, beside what `--dry_run` plans for them: python -m benchmarks.plan
 
-It needs no network and no data: the text is Python's documentation.
+It needs no network and no data: the text is Python's documentation, in documents of 1,000 words.
 """
 
 import argparse
 import contextlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from hf_pretrain.metrics.gpus import peak_tflops
+from hf_pretrain.runner.corpora import python_documentation
 
 from .bench import clock, in_new_process, table, tolerate_mock_gpu
 from .workloads import WORKLOADS, run_steps
@@ -29,7 +32,12 @@ def measure(name: str, steps: int) -> list[str]:
         finally:
             marks.append(clock())
 
-    done = run_steps(WORKLOADS[name], "ours", range(WARMUP_STEPS, WARMUP_STEPS + steps), timed())
+    with tempfile.NamedTemporaryFile("w", suffix=".txt", encoding="utf-8") as file:
+        words = " ".join(python_documentation()).split()
+        file.writelines(" ".join(words[at : at + 1000]) + "\n" for at in range(0, len(words), 1000))
+        file.flush()
+        window = range(WARMUP_STEPS, WARMUP_STEPS + steps)
+        done = run_steps(WORKLOADS[name], "ours", window, timed(), text=Path(file.name))
     seconds, peak = (marks[1] - marks[0]) / steps, peak_tflops(torch.device("cuda"))
     mfus = [f"{done.own_flops / (seconds * peak * 1e12):.1%}", f"{done.planned_mfu:.1%}"] if peak else ["-", "-"]
     sizes = (f"{size / 1e9:.1f}" for size in (torch.cuda.max_memory_reserved(), done.planned_bytes))
