@@ -1,12 +1,14 @@
 import functools
 import hashlib
 import io
+import itertools
 import os
 import subprocess
 import sys
 import tarfile
 
 import pytest
+from numba.core.bytecode import FunctionIdentity
 
 from ..launching import ROOT
 from ..parts import documents, write_jsonl
@@ -37,6 +39,8 @@ def finished(text, tmp_path_factory):
 
 
 def import_from(folder):
+    # numba tells functions of one name apart by a serial number, which those loaded from its cache may have taken.
+    FunctionIdentity._unique_ids = itertools.count(1_000_000)
     for name in [name for name in sys.modules if name.partition(".")[0] == "hf_pretrain"]:
         del sys.modules[name]
     sys.path.insert(0, str(folder))

@@ -69,7 +69,7 @@ def test_rows_that_use_all_their_time_keep_to_the_deadline(monkeypatch):
     monkeypatch.setattr(gpu, "in_new_process", overrun)
     monkeypatch.setattr(gpu, "time", types.SimpleNamespace(monotonic=lambda: now))
     jobs = [(workload, one) for workload in gpu.FULL for one in gpu.contenders(workload, on_gpu=True)]
-    results = gpu.measure_all(jobs, deadline=280, on_gpu=True)
-    assert now == pytest.approx(280) and min(limits.values()) > 20
+    results = gpu.measure_all(jobs, deadline=400, on_gpu=True)
+    assert now == pytest.approx(400) and min(limits.values()) > 20
     for (_, contender), result in results.items():
         assert result.startswith("no time" if contender.extra else "stopped after")
