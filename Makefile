@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 CUDA_TORCH := torch==2.14.1
 ON_MOCK := .venv-cuda/bin/python -m tests.mock_gpu.driver
-GPU_TESTS := tests/training tests/launched tests/cluster/test_fused_loss.py
+GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_loss.py
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoTokenizer, BartConfig, BartForConditionalGeneration, TrainerCallback
 
 from hf_pretrain import TokenCorpus, prepare
-from hf_pretrain.runner.arguments import Shape
+from hf_pretrain.runner.settings.arguments import Shape
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
 

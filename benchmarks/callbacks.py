@@ -14,7 +14,7 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.runner.arguments import SHAPES
+from hf_pretrain.runner.settings.arguments import SHAPES
 
 from .bench import QUIET, Bench, Stopwatch, bart, table
 

@@ -23,7 +23,7 @@ import hf_pretrain as hp
 from hf_pretrain.metrics.flops import FlopCounter
 from hf_pretrain.metrics.gpus import peak_tflops
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
-from hf_pretrain.runner.arguments import SHAPES, Shape
+from hf_pretrain.runner.settings.arguments import SHAPES, Shape
 
 from .bench import QUIET, clock, in_new_process, peak_bytes, table, tolerate_mock_gpu
 

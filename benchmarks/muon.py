@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from hf_pretrain.runner.arguments import SHAPES, Shape
-from hf_pretrain.training.muon import Muon
+from hf_pretrain.runner.settings.arguments import SHAPES, Shape
+from hf_pretrain.training.optim.muon import Muon
 
 from .bench import table
 
@@ -62,7 +62,7 @@ def time_rank(layout: str, rank: int, ranks: int, store: str, shape: Shape, step
 def time_job(layout: str, ranks: int, shape: Shape, steps: int) -> tuple[float, float]:
     """The CPU and wall seconds of the slowest rank."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.bench", "hf_pretrain.training.muon"])
+    context.set_forkserver_preload(["benchmarks.bench", "hf_pretrain.training.optim.muon"])
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(ranks, context) as pool:
         jobs = [pool.submit(time_rank, layout, rank, ranks, f"{scratch}/store", shape, steps) for rank in range(ranks)]
         cpu, wall = zip(*(job.result() for job in jobs), strict=True)

@@ -8,7 +8,7 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.runner.arguments import Shape
+from hf_pretrain.runner.settings.arguments import Shape
 
 from .bench import QUIET, Bench, Stopwatch, bart, clock, table
 

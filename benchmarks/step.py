@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import PrinterCallback, Trainer
 
 import hf_pretrain as hp
-from hf_pretrain.runner.arguments import SHAPES
+from hf_pretrain.runner.settings.arguments import SHAPES
 
 from .bench import QUIET, Bench, Stopwatch, bart, in_new_process, peak_bytes, table
 

@@ -14,8 +14,8 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.runner.init import initialize, start_from_frequencies
-from hf_pretrain.runner.planning.outlook import first_batches
+from hf_pretrain.modeling.init import initialize, start_from_frequencies
+from hf_pretrain.runner.planning.estimate import first_batches
 
 from .bench import QUIET, Stopwatch
 

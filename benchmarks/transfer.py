@@ -3,7 +3,7 @@
 python -m benchmarks.transfer corpus.jsonl
 """
 
-from hf_pretrain.runner.rules import Scale, derive
+from hf_pretrain.runner.settings.rules import Scale, derive
 
 from .bench import table
 from .training_runs import Run, parse

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from hf_pretrain.runner.vocabulary import add_rows
+from hf_pretrain.modeling.vocabulary import add_rows
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
 from hf_pretrain.text.tokenization.extension import extend_vocabulary

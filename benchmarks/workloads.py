@@ -18,9 +18,9 @@ import hf_pretrain as hp
 from hf_pretrain.interfaces import Batch, CollateFn
 from hf_pretrain.metrics.flops import FlopCounter
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
-from hf_pretrain.models import is_causal
+from hf_pretrain.modeling.facts import is_causal
+from hf_pretrain.runner.planning.estimate import Outlook, average_row
 from hf_pretrain.runner.planning.machines import machine_for
-from hf_pretrain.runner.planning.outlook import Outlook, average_row
 
 from .bench import QUIET
 

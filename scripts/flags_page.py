@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import hf_pretrain.recipes
 
 from hf_pretrain import PretrainArguments, RecipeArguments
-from hf_pretrain.runner.help import RECIPE_GROUP, Flag, grouped_flags
+from hf_pretrain.runner.settings.help import RECIPE_GROUP, Flag, grouped_flags
 
 _INTRODUCTION = """\
 # Flags

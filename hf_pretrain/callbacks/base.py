@@ -13,7 +13,7 @@ from ..compat.stock_trainer import TrainerHooks
 from ..interfaces import Batch, Json
 from ..metrics.smoothed import SmoothedMetrics
 from ..metrics.step_stats import StepStats
-from ..models import is_causal
+from ..modeling.facts import is_causal
 
 _stock_stats: weakref.WeakKeyDictionary[Trainer, StepStats] = weakref.WeakKeyDictionary()
 

@@ -11,8 +11,8 @@ from ..checkpointing.weights import has_whole_weights, load_weights
 from ..compat.columns import ModelColumnsOnly
 from ..compat.modules import model_of
 from ..compat.stock_trainer import TrainerHooks, isolate_loader_seed
-from ..data.stream import SampleStream
-from ..distributed import check_one_job, global_batch
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import check_one_job, global_batch
 from ..errors import InputError
 from ..interfaces import Json
 from .base import AttachedCallback

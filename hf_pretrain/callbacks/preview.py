@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase, TrainerControl, TrainerState, 
 
 from ..compat.modules import model_of, uncompiled
 from ..compat.stock_trainer import TrainerHooks
-from ..data.held_out import HeldOutStream
-from ..data.sample import with_key
+from ..data.held_out.rows import HeldOutStream
+from ..data.sampling.sample import with_key
 from ..interfaces import Batch, HasNoiseSettings, MapDataset, tokenizer_of
 from ..metrics.console import show
 from ..metrics.examples import describe_row, model_outputs, shown, undisturbed

@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from ..compat.deepspeed import full_shape
 from ..errors import InputError
 from ..interfaces import Json
-from ..models import config_of
+from ..modeling.facts import config_of
 from ..storage import digest, read_json
 from .manifest import read_manifest
 

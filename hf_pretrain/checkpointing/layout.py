@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from accelerate import Accelerator
 
-from ..distributed import backend_of
+from ..distributed.collectives import backend_of
 from ..errors import InputError
 from .manifest import read_manifest
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from ..distributed import rank
+from ..distributed.collectives import rank
 from ..hub.backup import Backup
 from ..interfaces import Json
 from .saving import rotate, save_checkpoint

@@ -3,10 +3,10 @@
 import logging
 from fractions import Fraction
 
-from ..data.mixture import Mixture
-from ..data.stages import Segment
-from ..data.stream import SampleStream
-from ..distributed import rank
+from ..data.sampling.mixture import Mixture
+from ..data.sampling.stages import Segment
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import rank
 from ..interfaces import Json
 
 logger = logging.getLogger(__name__)

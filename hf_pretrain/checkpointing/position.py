@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..compat.columns import ModelColumnsOnly
-from ..data.stream import SampleStream
-from ..distributed import rank
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.step_stats import field_of

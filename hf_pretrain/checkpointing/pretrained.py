@@ -8,9 +8,9 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..interfaces import ModelLoader
-from ..models import wants_hub_kernels
+from ..modeling.adapters import ADAPTER_CONFIG
+from ..modeling.facts import wants_hub_kernels
 from ..storage import read_json
-from .adapters import ADAPTER_CONFIG
 from .weights import SHARDS, load_weights
 
 

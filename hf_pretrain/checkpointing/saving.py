@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..compat.trainer import STAGING
-from ..distributed import on_all, on_main, rank, world_size
+from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
 from ..interfaces import Json
 from ..storage import digest, is_visible, remove, sync, write_json

@@ -17,14 +17,22 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from ..distributed import on_main, rank
+from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import ModelLoader
-from ..models import config_of, original_class
-from .adapters import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, merged_copy, write_adapter
+from ..modeling.adapters import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, merged_copy, write_adapter
+from ..modeling.facts import config_of, original_class
+from ..modeling.tensors import (
+    assign,
+    assign_from_main,
+    full_state_dict,
+    parameters_on_disk,
+    reshard,
+    tied_groups,
+    to_main,
+)
 from .disk import explain_save_errors
 from .layout import Storage
-from .tensors import assign, assign_from_main, full_state_dict, parameters_on_disk, reshard, tied_groups, to_main
 
 OPTIMIZER = "optimizer.pt"
 SHARDS = "shards"

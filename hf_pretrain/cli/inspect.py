@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..data.concatenated import ConcatenatedTokens
-from ..data.corpus import TokenCorpus
-from ..data.integrity import verify
+from ..data.corpus.concatenated import ConcatenatedTokens
+from ..data.corpus.integrity import verify
+from ..data.corpus.token_corpus import TokenCorpus
 from ..data.report.survey import Quotes, report_from_ids, stored_report
 from ..data.report.wording import describe, describe_lengths
 from ..text.display import printable, readable

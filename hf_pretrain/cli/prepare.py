@@ -5,9 +5,9 @@ import logging
 import re
 from pathlib import Path
 
-from ..data.corpus import TokenCorpus
-from ..data.manifest import part_name
-from ..data.prepare import Preparation
+from ..data.corpus.manifest import part_name
+from ..data.corpus.token_corpus import TokenCorpus
+from ..data.prepare.preparation import Preparation
 from ..errors import InputError
 from ..text.reading.documents import Documents
 from ..text.tokenization.tokenizers import load_tokenizer

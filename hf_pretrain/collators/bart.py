@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from ..data.sample import Rows
+from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
 from ..noise.bart import BartNoise, corrupt_rows
 from ..noise.spans import ngram_cdf, poisson_cdf

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..arithmetic import round_up
-from ..data.sample import Rows, Sample
+from ..data.sampling.sample import Rows, Sample
 from ..errors import InputError
 from ..interfaces import Json
 from ..noise.padding import attention_mask, in_range, longest, pad_rows

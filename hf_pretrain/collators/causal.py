@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..data.sample import Rows, Sample
+from ..data.sampling.sample import Rows, Sample
 from ..errors import InputError
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..text.segmentation.boundaries import DOCUMENT, WORD

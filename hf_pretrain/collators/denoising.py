@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..data.sample import Rows
+from ..data.sampling.sample import Rows
 from ..errors import InputError
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..text.tokenization.vocabulary import concatenate

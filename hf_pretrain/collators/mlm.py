@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..data.sample import Rows
+from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
 from ..noise.mlm import mask_rows
 from ..noise.padding import IGNORE_INDEX, pad_rows

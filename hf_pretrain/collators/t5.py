@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from ..data.sample import Rows
+from ..data.sampling.sample import Rows
 from ..errors import InputError
 from ..noise.t5 import corrupt_rows, plan
 from ..text.tokenization.vocabulary import concatenate

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from ..distributed import on_main
+from ..distributed.collectives import on_main
 from ..errors import InputError
 from .repo import HubError, Repo
 

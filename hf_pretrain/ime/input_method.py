@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from ..errors import InputError
-from ..models import wants_hub_kernels
+from ..modeling.facts import wants_hub_kernels
 from ..pinyin.alphabet import Alphabet
 from ..pinyin.model import PinyinInputModel
 from ..pinyin.syllables import KEYS, MODES, normalise

@@ -4,7 +4,7 @@ import logging
 
 from tqdm.auto import tqdm
 
-from ..distributed import rank
+from ..distributed.collectives import rank
 
 logger = logging.getLogger(__name__)
 

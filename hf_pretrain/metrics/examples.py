@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..interfaces import Batch, DescribesRows
-from ..models import config_of, is_causal
+from ..modeling.facts import config_of, is_causal
 from ..noise.padding import IGNORE_INDEX
 from ..text.display import readable
 

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 
 from ..compat.deepspeed import full_shape
-from ..models import config_of, head_matrix, output_head
+from ..modeling.facts import config_of, head_matrix, output_head
 from .step_stats import StepTotals
 
 

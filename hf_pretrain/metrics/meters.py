@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from ..distributed import gather
+from ..distributed.collectives import gather
 from .console import duration, show
 
 Item = TypeVar("Item")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from transformers import TrainingArguments
 
-from ..distributed import gather, global_batch, rank
+from ..distributed.collectives import gather, global_batch, rank
 from ..interfaces import Json
 from .flops import FlopCounter
 from .gpus import peak_tflops

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..device_batch import DeviceBatch, to_device
-from ..distributed import world_size
+from ..distributed.collectives import world_size
 from ..interfaces import Batch
 from ..noise.padding import IGNORE_INDEX
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..data.corpus import TokenCorpus
+from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError, check_ratios
 from ..interfaces import Json
 from ..rng import make_key, subkeys

@@ -12,7 +12,7 @@ from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 
 from ..compat.modules import attention_implementation
 from ..errors import InputError
-from ..models import wants_hub_kernels
+from ..modeling.facts import wants_hub_kernels
 from ..text.tokenization.tokenizers import load_tokenizer
 from .alphabet import Alphabet
 from .lexicon import USUAL

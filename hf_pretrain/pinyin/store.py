@@ -11,10 +11,10 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from ..data.batches import batches_of
-from ..data.corpus import TokenCorpus, holds_tokens
+from ..data.corpus.token_corpus import TokenCorpus, holds_tokens
 from ..data.formats.arrays import DiskArray
-from ..data.texts import decode
+from ..data.held_out.texts import decode
+from ..data.prepare.batches import batches_of
 from ..data.workers import available_cores, ordered_map
 from ..errors import InputError
 from ..storage import cached, digest, read_json, write_json

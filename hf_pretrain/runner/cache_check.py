@@ -4,7 +4,7 @@ import contextlib
 import uuid
 from pathlib import Path
 
-from ..distributed import on_all, on_main, rank, world_size
+from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
 from ..storage import cache_folder, is_visible, locked
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.corpus import TokenCorpus, holds_tokens, open_corpus
-from ..data.prepare import Preparation
+from ..data.corpus.token_corpus import TokenCorpus, holds_tokens, open_corpus
+from ..data.prepare.preparation import Preparation
 from ..data.report.survey import report_from_ids, stored_report
 from ..data.report.wording import warn_of
 from ..errors import InputError
@@ -23,7 +23,7 @@ from ..text.reading.files import Selection, files_of, once_each
 from ..text.reading.formats import format_of
 from ..text.reading.records import ReadOptions
 from ..text.tokenization.vocabulary import Vocabulary
-from .arguments import RecipeArguments
+from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
 

@@ -4,19 +4,19 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 
-from ..checkpointing.adapters import has_adapter
 from ..checkpointing.disk import explain_save_errors
 from ..checkpointing.weights import save_merged
-from ..distributed import on_main, rank
+from ..distributed.collectives import on_main, rank
 from ..hub.card import write_card
 from ..interfaces import tokenizer_of
 from ..metrics.curves import corpus_names, draw, read_history
 from ..metrics.results import as_columns, results_table
+from ..modeling.adapters import has_adapter
 from ..storage import write_json
 from ..training.run import TrainingRun
 from ..training.stopping import Stopped
-from .arguments import RecipeArguments
 from .corpora import Source, source_names
+from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
 

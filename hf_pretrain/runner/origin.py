@@ -11,8 +11,8 @@ from ..checkpointing.manifest import read_manifest
 from ..errors import InputError
 from ..interfaces import Json
 from ..storage import digest
-from .arguments import RecipeArguments
-from .stored import stored_settings
+from .settings.arguments import RecipeArguments
+from .settings.stored import stored_settings
 
 _SAMPLED_VALUES = 1024
 

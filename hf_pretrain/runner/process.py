@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from ..distributed import announce_failure, launched_rank, leave_job, main_fails_too, rank
+from ..distributed.collectives import announce_failure, launched_rank, leave_job, main_fails_too, rank
 from ..errors import InputError
 from ..training.stopping import STOP_REQUESTS, STOPPED_EXIT_STATUS, Stopped
 

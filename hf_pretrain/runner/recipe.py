@@ -22,44 +22,44 @@ from ..checkpointing.position import TRAINER_STATE
 from ..checkpointing.weights import load_weights, save_weights
 from ..collators.base import Collator
 from ..compat.deepspeed import without_zero3_init
-from ..data.stream import SampleStream
-from ..distributed import check_one_job, on_main, rank
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import check_one_job, on_main, rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.curves import History
 from ..metrics.results import as_columns, results_table
+from ..modeling.init import start_from_frequencies
+from ..modeling.lora import add_lora
+from ..modeling.sharding import build_model
+from ..modeling.token_ids import adopt_decoder_start
+from ..modeling.vocabulary import grow_embeddings
 from ..storage import write_json
 from ..text.tokenization.tokenizers import T5_TOKENS, Kind
 from ..text.tokenization.vocabulary import Vocabulary
-from ..training.checks import check_model
+from ..training.checks.preflight import check_savable
+from ..training.checks.setup import check_model
 from ..training.loop import ResumableLoop
-from ..training.preflight import check_savable
 from ..training.run import TrainingRun
-from ..training.sharding import build_model
 from ..training.stopping import Stopped
-from ..training.token_ids import adopt_decoder_start
 from ..training.trainer import PretrainTrainer
 from .cache_check import check_cache_locks
 from .corpora import Source, named_sources, python_documentation, source_names
 from .finish import finish, leave_if_stopped, save_final_model
-from .hardware import set_threads
-from .init import start_from_frequencies
-from .lora import add_lora
-from .models import load_model
+from .log import RunLogCallback, announce, logging_to, note_in_file, record, start_history
+from .model import load_model
 from .origin import checked_origin
 from .planning.budget import Budget, settings_by_rule
 from .planning.dry_run import log_plan, sampled
+from .planning.estimate import first_batches
 from .planning.machines import machine_for
 from .planning.micro_batch import BATCH_FLAGS, fitted_batch
-from .planning.outlook import first_batches
 from .process import as_process
 from .resume import find_checkpoint
-from .run_log import RunLogCallback, announce, logging_to, note_in_file, record, start_history
-from .settings import Arguments, parse_flags, resolve_settings
-from .stored import SETTINGS, record_settings, resume_defaults, write_settings
+from .settings.flags import Arguments, parse_flags, resolve_settings
+from .settings.hardware import set_threads
+from .settings.stored import SETTINGS, record_settings, resume_defaults, write_settings
 from .streams import RecipeData, Streams
 from .tokenizer import choose_tokenizer
-from .vocabulary import grow_embeddings
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from ..checkpointing.manifest import latest_checkpoint
-from ..distributed import on_main
+from ..distributed.collectives import on_main
 from ..errors import InputError
 from ..interfaces import Json
 from ..training.run import TrainingRun
-from .arguments import RecipeArguments
-from .stored import was_saved_by
+from .settings.arguments import RecipeArguments
+from .settings.stored import was_saved_by
 
 
 def find_checkpoint(run: TrainingRun, args: RecipeArguments, given: Json) -> Path | None:

@@ -10,23 +10,23 @@ import numpy as np
 from ..arithmetic import ceil_div
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
-from ..data.corpus import TokenCorpus
-from ..data.held_out import ChosenRows, HeldOutStream
-from ..data.holdout import Spans
-from ..data.split import Split
-from ..data.stages import Stage
-from ..data.stream import SampleStream
-from ..data.texts import SEPARATOR, Texts, as_code_points
-from ..data.windows import MemmapDataset
-from ..distributed import global_batch
+from ..data.corpus.token_corpus import TokenCorpus
+from ..data.held_out.rows import ChosenRows, HeldOutStream
+from ..data.held_out.selection import Spans
+from ..data.held_out.split import Split
+from ..data.held_out.texts import SEPARATOR, Texts, as_code_points
+from ..data.sampling.stages import Stage
+from ..data.sampling.stream import SampleStream
+from ..data.sampling.windows import MemmapDataset
+from ..distributed.collectives import global_batch
 from ..errors import InputError
 from ..interfaces import Json, MapDataset
+from ..modeling.token_ids import ids_of
 from ..text.characters import code_points
 from ..text.tokenization.vocabulary import Vocabulary
-from ..training.token_ids import ids_of
-from .arguments import RecipeArguments
 from .corpora import Source, as_corpus
-from .splits import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
+from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
+from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
 

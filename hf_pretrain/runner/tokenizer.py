@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from ..data.corpus import TokenCorpus
+from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError
 from ..storage import cached, digest, read_json, write_json
 from ..text.reading.documents import Documents
@@ -16,8 +16,8 @@ from ..text.tokenization.passages import sample_passages
 from ..text.tokenization.tokenizers import Kind, drop_token_types, load_tokenizer, train_tokenizer, without_template
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
-from .arguments import RecipeArguments
 from .corpora import Source, require_text
+from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 import torch
 from transformers import TrainingArguments
 
-from ..distributed import launched_size
+from ..distributed.collectives import launched_size
 from ..errors import InputError, check_ratios
 
 

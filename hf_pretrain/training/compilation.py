@@ -14,18 +14,18 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import TorchDynamoPlugin
 
-from ..checkpointing.tensors import reshard
 from ..compat.compiler import compile_block, compiling_ahead, is_unsupported_code, mark_lengths_dynamic
 from ..compat.modules import block_classes, is_compiled
-from ..data.stream import SampleStream
+from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
-from ..distributed import gather
+from ..distributed.collectives import gather
 from ..errors import first_line
 from ..interfaces import Batch, CollateFn
-from ..models import class_name
+from ..loss.computer import LossComputer
+from ..modeling.facts import class_name
+from ..modeling.probing import probing
+from ..modeling.tensors import reshard
 from .arguments import PretrainArguments
-from .loss_computer import LossComputer
-from .probing import probing
 
 logger = logging.getLogger(__name__)
 

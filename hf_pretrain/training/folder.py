@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..checkpointing.saving import check_shared
 from ..checkpointing.status import StatusFile, report_failure
-from ..distributed import announce_failure, main_fails_too, on_main, rank
+from ..distributed.collectives import announce_failure, main_fails_too, on_main, rank
 from ..errors import InputError
 from ..storage import explain_write_errors, locked
 from .stopping import Stopped, StopRequests

@@ -5,8 +5,8 @@ from typing import cast
 
 import torch
 
-from ..data.stream import SampleStream
-from ..distributed import global_batch
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import global_batch
 from ..interfaces import Batch, CollateFn
 from ..metrics.step_stats import count_batch
 from .arguments import PretrainArguments

@@ -12,7 +12,6 @@ from typing import Self
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from ..checkpointing.adapters import has_adapter
 from ..checkpointing.identity import stock_optimizer_name
 from ..checkpointing.layout import Storage
 from ..checkpointing.manifest import read_manifest
@@ -20,23 +19,24 @@ from ..checkpointing.position import TRAINER_STATE
 from ..checkpointing.weights import OPTIMIZER, load_optimizer, load_weights, save_optimizer, save_shards, save_weights
 from ..compat.fsdp import hidden_from_state
 from ..compat.versions import checkpoint_activations
-from ..data.stream import SampleStream
+from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
-from ..distributed import rank
+from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import Batch, CollateFn, Json, MapDataset, tokenizer_of
 from ..metrics.step_stats import field_of
 from ..metrics.trackers import start_trackers
-from ..models import config_of
+from ..modeling.adapters import has_adapter
+from ..modeling.facts import config_of
+from ..modeling.sharding import shard
 from ..storage import read_json, write_json
 from .arguments import PretrainArguments
+from .checks.unused_parameters import has_unused_parameters
 from .loader import train_loader
-from .optimizers import OptimizerSettings, make_optimizer
+from .optim.optimizers import OptimizerSettings, make_optimizer
+from .optim.schedule import stock_schedule
 from .run import TrainingRun
-from .schedule import stock_schedule
-from .sharding import shard
 from .stopping import Stopped
-from .unused_parameters import has_unused_parameters
 
 logger = logging.getLogger(__name__)
 

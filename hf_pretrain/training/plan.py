@@ -5,9 +5,9 @@ import math
 from typing import Self
 
 from ..checkpointing.position import Progress, steps_for
-from ..distributed import global_batch
+from ..distributed.collectives import global_batch
 from .arguments import PretrainArguments
-from .schedule import Schedule
+from .optim.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,31 +18,31 @@ from ..checkpointing.manifest import read_manifest
 from ..checkpointing.position import DataPosition, read_progress
 from ..checkpointing.resume import choose_checkpoint
 from ..compat.columns import ModelColumnsOnly
-from ..data.stream import SampleStream
+from ..data.sampling.stream import SampleStream
 from ..device_batch import to_device
-from ..distributed import on_all, on_main, rank, world_size
+from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
+from ..evaluation.evaluators import Evaluator
 from ..hub.backup import Backup
 from ..hub.publisher import create_repo, publish
 from ..hub.repo import Repo
 from ..interfaces import Batch, CollateFn, Json
+from ..loss.computer import LossComputer
 from ..metrics.smoothed import SmoothedMetrics
 from ..metrics.step_stats import StepStats, count_labels
-from ..models import config_of
+from ..modeling.facts import config_of
+from ..modeling.sharding import keep_gradients_sharded, shard
+from ..modeling.token_ids import save_ids
 from .arguments import PretrainArguments, copy_arguments
-from .checks import check_launch, check_model
+from .checks.divergence import DivergenceGuard
+from .checks.isolation import check_isolation
+from .checks.preflight import check_savable
+from .checks.setup import check_launch, check_model
 from .compilation import FEWEST_STEPS, BlockCompiler, takes_blocks
-from .divergence import DivergenceGuard
-from .evaluation import Evaluator
 from .folder import RunFolder
-from .isolation import check_isolation
 from .loader import planned_samples
-from .loss_computer import LossComputer
 from .plan import RunPlan
-from .preflight import check_savable
-from .sharding import keep_gradients_sharded, shard
 from .stopping import STOP_REQUESTS
-from .token_ids import save_ids
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..distributed import rank, world_size
+from ..distributed.collectives import rank, world_size
 
 logger = logging.getLogger(__name__)
 

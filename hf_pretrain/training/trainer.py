@@ -19,28 +19,28 @@ from ..callbacks.metrics import SmoothedMetricsCallback
 from ..callbacks.offset import CheckpointOffsetCallback, read_in_order
 from ..callbacks.trackers import TrackerRunsCallback
 from ..checkpointing import weights
-from ..checkpointing.adapters import has_adapter
 from ..checkpointing.disk import explain_save_errors
 from ..checkpointing.identity import has_group_rates
 from ..checkpointing.layout import Storage
 from ..checkpointing.position import TRAINER_STATE
 from ..compat.columns import ModelColumnsOnly
 from ..compat.trainer import ExtensibleTrainer
-from ..data.stream import SampleStream
+from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
-from ..distributed import on_main
+from ..distributed.collectives import on_main
 from ..hub.card import refresh_card
 from ..interfaces import Batch, CollateFn, MapDataset, tokenizer_of
 from ..metrics.step_stats import count_labels
+from ..modeling.adapters import has_adapter
+from ..modeling.sharding import wants_ddp
 from .arguments import PretrainArguments, restore_given, set_derived
+from .checks.unused_parameters import has_unused_parameters
 from .loader import train_loader
-from .optimizers import OptimizerSettings, make_optimizer
+from .optim.optimizers import OptimizerSettings, make_optimizer
+from .optim.schedule import Schedule
 from .run import TrainingRun
-from .schedule import Schedule
-from .sharding import wants_ddp
 from .step_callbacks import EndStepCallback, StopCallback
 from .stopping import Stopped
-from .unused_parameters import has_unused_parameters
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,13 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
-from hf_pretrain.training import fused_loss, loss
-from hf_pretrain.training.loss_computer import LossComputer
+from hf_pretrain.loss import cross_entropy as loss
+from hf_pretrain.loss import fused as fused_loss
+from hf_pretrain.loss.computer import LossComputer
 
+from ..loss.test_computer import MODELS, TOKENIZER, batch_for, gradients, padded
+from ..loss.test_host_waits import parts
 from ..parts import make_model
-from ..training.test_host_waits import parts
-from ..training.test_loss_computer import MODELS, TOKENIZER, batch_for, gradients, padded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as tf
 
-from ..callbacks.test_renamed_weights import mixtral, old_bert
+from ..checkpointing.test_renamed_weights import mixtral, old_bert
 from ..parts import make_tokenizer
 from .runs import assert_identical, copy_halfway, read, series, tensors, train
 

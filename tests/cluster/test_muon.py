@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_pretrain.training import muon
+from hf_pretrain.training.optim import muon
 
 from .ranks import FORKS
 

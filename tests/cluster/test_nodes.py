@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from hf_pretrain.checkpointing import saving
-from hf_pretrain.distributed import on_main
+from hf_pretrain.distributed.collectives import on_main
 from hf_pretrain.errors import InputError
 
 from .ranks import config_file, launcher_variables, run

@@ -36,7 +36,9 @@ def status(folder):
 def test_while_preparing(text, finished, tmp_path, monkeypatch):
     expected = finished("bart", "ddp")
     monkeypatch.setenv("HF_PRETRAIN_CACHE", str(tmp_path / "cache"))
-    output = train(text, tmp_path, "bart", "ddp", before=at("hf_pretrain.data.shards:ShardWriter.write")).check(75)
+    output = train(text, tmp_path, "bart", "ddp", before=at("hf_pretrain.data.prepare.shards:ShardWriter.write")).check(
+        75
+    )
     assert status(tmp_path) == {"status": "stopped", "reason": "SIGUSR1"} and "Traceback" not in output
     train(text, tmp_path, "bart", "ddp").check()
     assert_identical(tmp_path, expected)
@@ -44,7 +46,7 @@ def test_while_preparing(text, finished, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["bart", "accelerate_loop"])
 def test_during_an_evaluation(recipe, text, finished, tmp_path):
-    train(text, tmp_path, recipe, "fsdp2", before=at("hf_pretrain.training.evaluation:Evaluator.__call__")).check(75)
+    train(text, tmp_path, recipe, "fsdp2", before=at("hf_pretrain.evaluation.evaluators:Evaluator.__call__")).check(75)
     assert status(tmp_path)["status"] == "stopped" and not series(tmp_path, "eval_loss")
     assert "2 steps ahead" in train(text, tmp_path, recipe, "fsdp2").check()
     assert_identical(tmp_path, finished(recipe, "fsdp2"))
@@ -66,7 +68,7 @@ def test_during_the_final_metrics(text, tmp_path):
 @pytest.mark.parametrize(
     ("more", "target", "statuses"),
     [
-        ("", "hf_pretrain.training.evaluation:Evaluator.__call__", [75, 75]),
+        ("", "hf_pretrain.evaluation.evaluators:Evaluator.__call__", [75, 75]),
         ("--hub_strategy end", "transformers:Trainer.save_state", [75, 0]),
     ],
 )
@@ -89,7 +91,7 @@ def as_on_gpus():
     dist.new_group, dist.get_backend = None, lambda *_: "nccl"
     StopRequests._reads_late = lambda self: True
     if os.environ["RANK"] == "1":
-        signal_in("hf_pretrain.training.loss_computer:LossComputer.__call__")
+        signal_in("hf_pretrain.loss.computer:LossComputer.__call__")
 
 
 def test_ranks_agree_without_a_second_group(text, finished, tmp_path):

@@ -2,7 +2,7 @@ import json
 import sys
 from pathlib import Path
 
-from hf_pretrain.distributed import leave_job, rank
+from hf_pretrain.distributed.collectives import leave_job, rank
 from tests.launched.scenarios import elastic
 from tests.parts import arguments
 

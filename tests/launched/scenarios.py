@@ -13,9 +13,9 @@ from transformers import Trainer, TrainingArguments
 import hf_pretrain as hp
 from hf_pretrain.checkpointing.manifest import find_damage
 from hf_pretrain.checkpointing.saving import save_checkpoint
-from hf_pretrain.distributed import gather, leave_job, rank, world_size
-from hf_pretrain.training.loss_computer import LossComputer
-from hf_pretrain.training.optimizers import make_optimizer
+from hf_pretrain.distributed.collectives import gather, leave_job, rank, world_size
+from hf_pretrain.loss.computer import LossComputer
+from hf_pretrain.training.optim.optimizers import make_optimizer
 from tests.parts import At, Gradients, arguments, documents, logged, make_model, make_tokenizer, weights
 
 TOKENIZER = make_tokenizer("wordpiece")

@@ -18,8 +18,9 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from hf_pretrain import distributed
-from hf_pretrain.runner import models, recipe
+from hf_pretrain.distributed import collectives as distributed
+from hf_pretrain.runner import model as models
+from hf_pretrain.runner import recipe
 
 from . import driver
 from .values import OperatorMode, Values, by_name, on_host

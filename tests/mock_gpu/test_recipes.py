@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 
 import hf_pretrain as hp
-from hf_pretrain.runner.hardware import hardware_defaults
 from hf_pretrain.runner.planning.step import StepModel
+from hf_pretrain.runner.settings.hardware import hardware_defaults
 
 from ..cluster.runs import assert_identical, copy_halfway, read, series, tensors, words
 from ..cluster.test_matrix import BF16, LOADERS, assert_same_start
@@ -124,6 +124,6 @@ def test_a_script_that_sets_the_micro_batch_late_keeps_its_accumulation(values, 
 def test_an_amd_card_gets_bf16_and_no_tf32(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(
-        "hf_pretrain.runner.hardware.is_torch_tf32_available", tf.utils.is_torch_tf32_available.__wrapped__
+        "hf_pretrain.runner.settings.hardware.is_torch_tf32_available", tf.utils.is_torch_tf32_available.__wrapped__
     )
     assert hardware_defaults({}) == {"bf16": True, "pad_to_multiple_of": 64}

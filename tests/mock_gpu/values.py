@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from hf_pretrain.training import loss
+from hf_pretrain.loss import cross_entropy as loss
 
 from . import driver
 

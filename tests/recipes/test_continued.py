@@ -16,8 +16,8 @@ from hf_pretrain.cli import main
 from hf_pretrain.metrics.curves import changes
 
 from ..launching import final_weights, flags, history, run_recipe
+from ..loss.test_families import small_t5gemma
 from ..parts import CHINESE, ENGLISH, documents, make_model, make_tokenizer, write_jsonl
-from ..training.test_families import small_t5gemma
 from .test_recipes import read
 
 RECIPE_OF = {"bart": "bart", "t5": "t5", "bert": "mlm", "llama": "causal_lm", "gpt2": "causal_lm"}
@@ -220,7 +220,7 @@ def test_a_run_is_evaluated_without_being_touched(recipe, files, tmp_path):
 
 
 def test_the_first_releases_settings_file_still_trains(tmp_path):
-    from hf_pretrain.runner.settings import parse_settings
+    from hf_pretrain.runner.settings.flags import parse_settings
 
     (tmp_path / "settings.json").write_text(json.dumps({"do_train": False, "do_predict": False, "hub_timeout": 600}))
     assert parse_settings(CausalArguments, ["--config", str(tmp_path / "settings.json")])[0].trains

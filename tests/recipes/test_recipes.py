@@ -9,8 +9,8 @@ from hf_pretrain.recipes.bart import BartArguments
 
 from hf_pretrain import PinyinInputModel
 from hf_pretrain.cli import main
-from hf_pretrain.runner.hardware import hardware_defaults
-from hf_pretrain.runner.settings import parse_settings
+from hf_pretrain.runner.settings.flags import parse_settings
+from hf_pretrain.runner.settings.hardware import hardware_defaults
 
 from ..collators.test_bart import mbart_tokenizer
 from ..launching import final_weights, flags, history, run_recipe
@@ -237,7 +237,7 @@ def test_a_recent_gpu_gets_bf16_unless_a_precision_is_named(exported, given, bf1
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", exported)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
-    monkeypatch.setattr("hf_pretrain.runner.hardware.is_torch_tf32_available", lambda: True)
+    monkeypatch.setattr("hf_pretrain.runner.settings.hardware.is_torch_tf32_available", lambda: True)
     assert hardware_defaults(given).get("bf16", False) == bf16
 
 

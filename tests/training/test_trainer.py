@@ -19,9 +19,9 @@ from hf_pretrain import (
     SampleStream,
     prepare,
 )
-from hf_pretrain.training.muon import orthogonalise
-from hf_pretrain.training.optimizers import parameter_groups
-from hf_pretrain.training.schedule import Schedule
+from hf_pretrain.training.optim.muon import orthogonalise
+from hf_pretrain.training.optim.optimizers import parameter_groups
+from hf_pretrain.training.optim.schedule import Schedule
 
 from ..parts import arguments, documents, from_hub, logged, make_model, make_tokenizer, weights
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...arithmetic import ceil_div
-from ..shards import AppendedFiles
+from ..prepare.shards import AppendedFiles
 from .sketches import BINS, EXAMPLES, SKETCH
 
 _BLOCK = 1 << 16

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 from ...interfaces import Json
 from ...text.display import readable
 from ...text.tokenization.vocabulary import Vocabulary
-from ..blocks import Blocks
-from ..concatenated import ConcatenatedTokens
-from ..corpus import TokenCorpus
-from ..shards import AppendedFiles
+from ..corpus.blocks import Blocks
+from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.token_corpus import TokenCorpus
+from ..prepare.shards import AppendedFiles
 from ..workers import available_cores, ordered_map
 from .copies import Copies, blocks_of, find_copies
 from .sketches import EXAMPLE_CHARS, EXAMPLES, Sketches, sketch

@@ -8,7 +8,7 @@ import numpy as np
 from ...arithmetic import ceil_div
 from ...interfaces import Json
 from ...text.display import printable
-from ..corpus import TokenCorpus
+from ..corpus.token_corpus import TokenCorpus
 from .survey import Quotes
 
 logger = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ import torch
 from transformers import PreTrainedModel
 
 from ...interfaces import Json
-from ...models import table_roles
+from ...modeling.facts import table_roles
 from ...text.tokenization.vocabulary import Vocabulary
-from ..arguments import RecipeArguments
 from ..corpora import Source
-from ..rules import TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
-from .estimate import estimate_tokens
+from ..settings.arguments import RecipeArguments
+from ..settings.rules import TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
+from .corpus_size import estimate_tokens
 
 
 @dataclasses.dataclass(frozen=True)

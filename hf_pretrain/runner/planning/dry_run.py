@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from ...arithmetic import ceil_div
-from ...data.stages import Stage, place_stages
-from ...data.stream import SampleStream
+from ...data.sampling.stages import Stage, place_stages
+from ...data.sampling.stream import SampleStream
 from ...interfaces import CollateFn
 from ...storage import digest
 from ...text.reading.documents import Document, Documents, NamedInput
 from ...text.reading.records import ReadOptions
 from ...text.reading.sample import sample_of
-from ...training.schedule import Schedule
-from ..arguments import RecipeArguments
+from ...training.optim.schedule import Schedule
 from ..corpora import Source
+from ..settings.arguments import RecipeArguments
 from .budget import Budget
+from .estimate import CorpusUse, Outlook, average_row, count
 from .machines import Machine
-from .outlook import CorpusUse, Outlook, average_row, count
 
 logger = logging.getLogger(__name__)
 

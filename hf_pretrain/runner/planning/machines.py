@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from ...metrics.gpus import GPUS, gpu_of
-from ..arguments import RecipeArguments
-from ..hardware import describe_hardware, parse_gpus, precision_of
+from ..settings.arguments import RecipeArguments
+from ..settings.hardware import describe_hardware, parse_gpus, precision_of
 
 _CPU_TFLOPS, _CPU_BANDWIDTH = 0.1, 0.01  # For each thread, roughly.
 _GPU_OVERHEAD = 1.5e9  # CUDA's context and NCCL's buffers.

@@ -2,9 +2,9 @@
 
 import torch
 
-from ...distributed import gather
+from ...distributed.collectives import gather
 from ...interfaces import Json
-from ..arguments import RecipeArguments
+from ..settings.arguments import RecipeArguments
 from .budget import set_by_hand
 from .machines import Machine
 from .step import StepModel

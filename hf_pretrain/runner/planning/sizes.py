@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from ...compat.deepspeed import full_shape
-from ...models import config_of, head_matrix
-from ...training.optimizers import is_hidden_matrix, looked_up
-from ..arguments import RecipeArguments
+from ...modeling.facts import config_of, head_matrix
+from ...training.optim.optimizers import is_hidden_matrix, looked_up
+from ..settings.arguments import RecipeArguments
 
 _GATES = ("gate_proj", "wi_0", "Wi", "gate_up_proj")
 

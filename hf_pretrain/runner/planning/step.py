@@ -10,14 +10,14 @@ import torch
 
 from ...compat.deepspeed import full_shape
 from ...compat.modules import attention_implementation
+from ...loss.computer import KNOWN_MODELS
+from ...loss.cross_entropy import CHUNK_ELEMENTS
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
-from ...models import bare_model, class_name, config_of, head_matrix, is_causal
-from ...training.loss import CHUNK_ELEMENTS
-from ...training.loss_computer import KNOWN_MODELS
-from ...training.muon import ROUND_ELEMENTS
-from ..arguments import RecipeArguments
-from ..batch import divisors
+from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal
+from ...training.optim.muon import ROUND_ELEMENTS
+from ..settings.arguments import RecipeArguments
+from ..settings.batch import divisors
 from .machines import Machine
 from .sizes import Blocks, State
 

@@ -1,0 +1,1 @@
+"""A corpus of tokens on disk, and ways to read it."""

@@ -1,0 +1,101 @@
+"""Ranges of a corpus's files, read as one circular sequence of tokens."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...jit import kernel
+from ...text.segmentation.boundaries import DOCUMENT
+from ..formats.token_file import TokenFile
+
+
+class ConcatenatedTokens:
+    """`spans` are sorted (start, stop) among the tokens of all `files`. Reading wraps around at the end."""
+
+    def __init__(self, files: Sequence[TokenFile], spans: Sequence[tuple[int, int]]) -> None:
+        self.files = files
+        segments = []  # File number, first token in the file, first token in the concatenation.
+        self.length = 0
+        file_starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
+        for start, stop in spans:
+            for number in range(bisect.bisect_right(file_starts, start) - 1, len(files)):
+                first, last = max(start, file_starts[number]), min(stop, file_starts[number + 1])
+                if first >= stop:
+                    break
+                segments.append((number, first - file_starts[number], self.length))
+                self.length += last - first
+        self._segments = np.array([*segments, (0, 0, self.length)], np.int64).T.copy()
+        self.segmented = all(file.boundaries is not None for file in files)
+
+    def locate(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the rows lie on disk, as pieces for `tokens` and `boundaries`, and the offsets of the rows."""
+        return _locate(self._segments, starts, lengths)
+
+    def tokens(self, pieces: np.ndarray, size: int) -> np.ndarray:
+        out = np.empty(size, np.int64)
+        for number in self._files_in(pieces):
+            _copy(self.files[number].tokens.values, pieces, number, out)
+        return out
+
+    def boundaries(self, pieces: np.ndarray, size: int) -> np.ndarray:
+        """Boundary levels. A file with no sidecar gives only the documents that its index has."""
+        out = np.zeros(size, np.uint8)
+        for number in self._files_in(pieces):
+            file = self.files[number]
+            if file.boundaries is not None:
+                _unpack(file.boundaries.values, pieces, number, out)
+                continue
+            starts = (0,) if file.starts is None else file.starts
+            for _, first, length, at in pieces[pieces[:, 0] == number].tolist():
+                for document in range(bisect.bisect_left(starts, first), bisect.bisect_left(starts, first + length)):
+                    out[at + starts[document] - first] = DOCUMENT
+        return out
+
+    def read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        pieces, _ = self.locate(np.array([start]), np.array([length]))
+        return self.tokens(pieces, length), self.boundaries(pieces, length)
+
+    def _files_in(self, pieces: np.ndarray) -> Sequence[int]:
+        return (0,) if len(self.files) == 1 else sorted(set(pieces[:, 0].tolist()))
+
+
+@kernel
+def _locate(segments: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pieces are (file number, first token in the file, length, first token in the output)."""
+    numbers, firsts, segment_offsets = segments[0], segments[1], segments[2]
+    pieces = np.empty((len(starts) + 2, 4), np.int64)
+    offsets = np.zeros(len(starts) + 1, np.int64)
+    count = filled = 0
+    for row in range(len(starts)):
+        at = starts[row]
+        offsets[row + 1] = filled + lengths[row]
+        while filled < offsets[row + 1]:
+            at %= segment_offsets[-1]
+            segment = np.searchsorted(segment_offsets, at, side="right") - 1
+            length = min(offsets[row + 1] - filled, segment_offsets[segment + 1] - at)
+            if count == len(pieces):
+                pieces = np.concatenate((pieces, pieces))
+            pieces[count] = numbers[segment], firsts[segment] + at - segment_offsets[segment], length, filled
+            count, at, filled = count + 1, at + length, filled + length
+    return pieces[:count], offsets
+
+
+@kernel
+def _copy(values: np.ndarray, pieces: np.ndarray, number: int, out: np.ndarray) -> None:
+    for file, first, length, at in pieces:
+        if file == number:
+            source, target = values[first : first + length], out[at : at + length]
+            for i in range(length):
+                target[i] = source[i]
+
+
+@kernel
+def _unpack(packed: np.ndarray, pieces: np.ndarray, number: int, out: np.ndarray) -> None:
+    for file, first, length, at in pieces:
+        if file == number:
+            source, target = packed[first >> 2 :], out[at : at + length]
+            for i in range(length):
+                token = np.uint64(i + (first & 3))
+                target[i] = source[token >> np.uint64(2)] >> (token & np.uint64(3)) * np.uint64(2) & np.uint64(3)

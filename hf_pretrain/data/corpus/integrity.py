@@ -1,0 +1,71 @@
+"""Check that the files of a prepared corpus are still what was written."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ...interfaces import Json
+from ...storage import checksum
+from ...text.segmentation.boundaries import DOCUMENT
+from ...text.tokenization.vocabulary import offsets_of
+from ..formats.megatron import index_bytes, lengths_in
+from .manifest import open_shard, read_manifest
+
+_ALWAYS_VERIFIED_TOKENS = 1 << 26
+_PROBES, _PROBE_BYTES = 256, 4096
+
+
+def shards_open(folder: Path) -> bool:
+    try:
+        for shard in read_manifest(folder)["shards"]:
+            open_shard(folder, shard)
+    except InputError:
+        return False
+    return True
+
+
+def shards_match(folder: Path) -> bool:
+    return not any(_damaged_files({folder: read_manifest(folder)}, every_byte=False))
+
+
+def verify(manifests: dict[Path, Json], every_byte: bool) -> None:
+    for path in _damaged_files(manifests, every_byte):
+        raise InputError(
+            f"{path} is damaged: its content is not what was written. Copy it again; or delete it, and run the "
+            "command that prepared it, which makes it anew."
+        )
+
+
+def _damaged_files(manifests: dict[Path, Json], every_byte: bool) -> Iterator[Path]:
+    """Files that differ from their digests. Of a large corpus, only files with a stretch of zeros are read whole."""
+    shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest["shards"]]
+    every_byte = every_byte or sum(shard["tokens"] for _, shard in shards) <= _ALWAYS_VERIFIED_TOKENS
+    for folder, shard in shards:
+        for suffix, key in ((".bin", "digest"), (".idx", "idx_digest"), (".boundaries", "boundaries_digest")):
+            path = folder / f"{shard['name']}{suffix}"
+            if not every_byte and not _has_zeros(path, max(_PROBES // len(shards), 4)):
+                continue
+            # The first release has digests of the tokens alone. An index is then held against the boundaries.
+            is_intact = checksum(path) == shard[key] if key in shard else suffix != ".idx" or _agree(folder, shard)
+            if not is_intact:
+                yield path
+
+
+def _has_zeros(path: Path, probes: int) -> bool:
+    last = max(path.stat().st_size - _PROBE_BYTES, 0)
+    with path.open("rb") as file:
+        return any(not any(os.pread(file.fileno(), _PROBE_BYTES, last * n // (probes - 1))) for n in range(probes))
+
+
+def _agree(folder: Path, shard: Json) -> bool:
+    """Whether a shard's index is one that we would write, with the documents that its boundaries mark."""
+    name, tokens = shard["name"], open_shard(folder, shard).tokens
+    index = (folder / f"{name}.idx").read_bytes()
+    lengths = lengths_in(index)
+    if lengths.sum() != tokens.length or lengths.min(initial=1) < 1 or index != index_bytes(lengths, tokens.dtype):
+        return False
+    starts, packed = offsets_of(lengths)[:-1], np.fromfile(folder / f"{name}.boundaries", np.uint8)
+    return bool((packed[starts // 4] >> starts % 4 * 2 & 3 == DOCUMENT).all())

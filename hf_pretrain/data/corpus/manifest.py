@@ -1,0 +1,72 @@
+"""The layout of a prepared corpus: a manifest beside its shards, or a folder of such parts."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from ...arithmetic import ceil_div
+from ...errors import InputError
+from ...interfaces import Json
+from ...storage import check_format_version, read_json
+from ..formats.arrays import DiskArray
+from ..formats.megatron import open_megatron
+from ..formats.token_file import TokenFile
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WORK_FOLDER = ".preparing"
+_PART = re.compile(r"part-(\d{5})-of-(\d{5})")
+
+
+def part_name(index: int, count: int) -> str:
+    return f"part-{index:05d}-of-{count:05d}"
+
+
+def is_prepared(folder: Path) -> bool:
+    """Whether `prepare` has written to `folder`, finished or not."""
+    if (folder / WORK_FOLDER).exists() or _parts(folder) or any(folder.glob("shard-*.boundaries")):
+        return True
+    return (folder / MANIFEST).exists() and (folder / "shard-00000.idx").exists()
+
+
+def read_manifests(folder: Path) -> dict[Path, Json]:
+    """The manifest of each part of the corpus in `folder`, by the part's folder."""
+    parts = _parts(folder)
+    if not parts:
+        return {folder: read_manifest(folder)}
+    count = int(parts[0].name[-5:])
+    expected = [folder / part_name(index, count) for index in range(count)]
+    if missing := [index for index, part in enumerate(expected) if not (part / MANIFEST).exists()]:
+        raise InputError(f"{folder} is not finished: run prepare with --shard i/{count} for i in {missing}.")
+    manifests = {part: read_manifest(part) for part in expected}
+    if parts != expected or len({manifest["job"] for manifest in manifests.values()}) > 1:
+        raise InputError(f"The parts in {folder} come from different inputs or settings. Prepare into a new folder.")
+    return manifests
+
+
+def read_manifest(folder: Path) -> Json:
+    path = folder / MANIFEST
+    if not path.exists():
+        raise InputError(f"The corpus in {folder} is not finished. Run the same prepare command again to complete it.")
+    try:
+        manifest = read_json(path)
+        version = manifest["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy the corpus again, or prepare it again.") from error
+    check_format_version(path, version, FORMAT_VERSION)
+    return manifest
+
+
+def open_shard(folder: Path, shard: Json) -> TokenFile:
+    data, index, sidecar = (folder / f"{shard['name']}{suffix}" for suffix in (".bin", ".idx", ".boundaries"))
+    for path in (data, index, sidecar):
+        if not path.exists():
+            raise InputError(f"{path} is missing from its corpus. Copy the whole folder, or prepare it again.")
+    file = open_megatron(data, index)
+    if file.tokens.length != shard["tokens"] or sidecar.stat().st_size != ceil_div(shard["tokens"], 4):
+        raise InputError(f"{data} or {sidecar.name} is truncated, or not the one in {MANIFEST}. Copy the corpus again.")
+    return dataclasses.replace(file, format="hf_pretrain", boundaries=DiskArray.at(sidecar, "<u1"))
+
+
+def _parts(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("part-*") if _PART.fullmatch(path.name) and path.is_dir())

@@ -1,0 +1,1 @@
+"""Choose the evaluation text, and keep it and its duplicates out of training."""

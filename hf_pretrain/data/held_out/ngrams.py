@@ -1,0 +1,62 @@
+"""Hashes of runs of tokens (n-grams), and a set of them that is quick to look in."""
+
+import numpy as np
+
+from ...jit import kernel
+
+_BASE, _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+NONE = np.uint64(0)  # Stands where no run begins.
+
+
+class RunSet:
+    """A run's slot is its place in the sorted `keys`."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self.keys = np.unique(hashes[hashes != NONE])
+        # Nearly all that is looked up is absent, which one bit tells.
+        bits = max(32 * len(self.keys), 64).bit_length()
+        self._shift = np.uint64(64 - bits)
+        self._filter = np.zeros(1 << bits - 3, np.uint8)
+        places = self.keys >> self._shift
+        np.bitwise_or.at(self._filter, places >> np.uint64(3), (1 << (places & np.uint64(7))).astype(np.uint8))
+
+    def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions in `hashes` of those that are in the set, and their slots."""
+        positions = _passing(hashes, self._filter, self._shift) if len(self.keys) else np.empty(0, np.int64)
+        slots = np.searchsorted(self.keys, hashes[positions]).clip(max=len(self.keys) - 1)
+        found = self.keys[slots] == hashes[positions]
+        return positions[found], slots[found]
+
+
+@kernel
+def _passing(hashes: np.ndarray, bits: np.ndarray, shift: np.uint64) -> np.ndarray:
+    out = np.empty(len(hashes) + 1, np.int64)
+    count = 0
+    for at in range(len(hashes)):
+        place = hashes[at] >> shift
+        out[count] = at
+        count += int(bits[place >> np.uint64(3)] >> (place & np.uint64(7)) & np.uint64(1))
+    return out[:count]
+
+
+@kernel
+def run_hashes(tokens: np.ndarray, offsets: np.ndarray, length: int, separator: int) -> np.ndarray:
+    """At each token, the hash of the `length` tokens from it, if its row has that many more.
+
+    A row that is shorter than that has the hash of all its tokens, at its first. A closing `separator` is ignored.
+    """
+    out = np.zeros(len(tokens), np.uint64)
+    leaving = np.uint64(1)
+    for _ in range(length):
+        leaving *= _BASE
+    for row in range(len(offsets) - 1):
+        ids, hashes = tokens[offsets[row] : offsets[row + 1]], out[offsets[row] : offsets[row + 1]]
+        size = len(ids) - (len(ids) > 0 and ids[-1] == separator)
+        value = np.uint64(0)
+        for at in range(size):
+            value = value * _BASE + np.uint64(ids[at] + 1)
+            if at >= length:
+                value -= leaving * np.uint64(ids[at - length] + 1)
+            if at >= length - 1 or at == size - 1:
+                hashes[max(at + 1 - length, 0)] = (value ^ value >> np.uint64(32)) * _MIX
+    return out

@@ -1,0 +1,1 @@
+"""Tokenize text into a corpus, on several cores and resumably."""

@@ -1,0 +1,264 @@
+"""Tokenize text into a corpus on disk."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ...errors import InputError
+from ...interfaces import Json
+from ...storage import PathLike, digest, explain_write_errors, is_visible, locked, read_json, remove, sync, write_json
+from ...text.reading.documents import Documents, TextInputs
+from ...text.reading.records import FileFormat, ReadOptions
+from ...text.tokenization.tokenizers import load_tokenizer
+from ..corpus.integrity import shards_match, shards_open
+from ..corpus.manifest import FORMAT_VERSION, MANIFEST, WORK_FOLDER, part_name, read_manifest
+from ..corpus.token_corpus import TokenCorpus
+from ..formats.arrays import unmap_all
+from ..report.survey import Quotes
+from ..report.wording import warn_of
+from ..workers import available_cores, ordered_chain
+from .batches import BatchEncoder, Encoded
+from .progress import Progress
+from .reading import Batch, Position, Reading, Unread
+from .shards import ShardWriter
+from .written import WrittenShards
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_CHARS = 1 << 15
+_LISTED_CHARACTERS = 5000
+_UNKNOWN_SHARE_TO_WARN = 0.005
+
+
+def prepare(
+    inputs: TextInputs,
+    output_dir: PathLike,
+    tokenizer: "PreTrainedTokenizerBase | PathLike",
+    text_column: str | Sequence[str] = "text",
+    *,
+    encoding: str | None = None,
+    document_unit: Literal["line", "block", "file"] = "line",
+    delimiter: str | None = None,
+    quoting: Literal["auto", "excel", "none"] = "auto",
+    skip_broken: bool = False,
+    max_documents: int | None = None,
+    num_workers: int | None = None,
+    overwrite: bool = False,
+    deduplicate: bool = False,
+    document_separator: str | Sequence[str] | None = None,
+    file_format: FileFormat = "auto",
+) -> TokenCorpus:
+    """Tokenize text, find its words and sentences, and store it for memory-mapped reading.
+
+        corpus = prepare("corpus.jsonl", "my-corpus/", tokenizer)
+
+    The same call again reuses the corpus, or finishes one that was interrupted.
+
+    Args:
+        inputs: A file, a folder, a glob, a `datasets` dataset (streamed or not), or a list of these.
+        output_dir: The corpus's folder.
+        tokenizer: A tokenizer, or its name.
+        text_column: The field that holds the text or the token ids. "a.b" is a nested one, and several are joined.
+        encoding: By default detected for each file.
+        document_unit: What makes one document in a `.txt` file: a line, a block between blank lines, or the file.
+        delimiter: The delimiter of CSV files. By default detected from the header.
+        quoting: Whether quotes in CSV files enclose cells ("excel") or are plain text ("none").
+        skip_broken: Count and leave out records that cannot be read, instead of stopping at the first.
+        max_documents: Read at most this many documents.
+        num_workers: The number of processes. By default one per core. The result does not depend on it.
+        overwrite: Replace a corpus in `output_dir` that was made from something else.
+        deduplicate: Keep only the first of documents that have exactly the same text.
+        document_separator: One or more marks in the text, such as "</s>", at which to split it into documents.
+        file_format: Read every file in this format, whatever its name and its first lines suggest.
+    """
+    common = text_column, encoding, document_unit, delimiter, quoting, skip_broken, max_documents
+    options = ReadOptions(*common, document_separator, file_format)
+    tokenizer = load_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer
+    preparation = Preparation(Documents(inputs, options), tokenizer, deduplicate=deduplicate)
+    preparation.write(Path(output_dir), num_workers, overwrite, verify=True)
+    return TokenCorpus(output_dir)
+
+
+class Preparation:
+    """The job of making a corpus from `documents`, or part i of n of it."""
+
+    def __init__(
+        self,
+        documents: Documents,
+        tokenizer: "PreTrainedTokenizerBase",
+        part: tuple[int, int] | None = None,
+        deduplicate: bool = False,
+    ) -> None:
+        self.documents, self.tokenizer, self.part, self.deduplicate = documents, tokenizer, part, deduplicate
+        self.encode = BatchEncoder(tokenizer)
+        self.vocabulary = self.encode.vocabulary
+        self.reading = Reading(documents, part or (0, 1))
+        self._settings = ["deduplicate"] if deduplicate else []
+        self.signature = digest(documents.signature(), self.vocabulary.fingerprint(), *self._settings)
+
+    def write(
+        self, output_dir: Path, num_workers: int | None = None, overwrite: bool = False, verify: bool = False
+    ) -> Json:
+        """Make the corpus unless it is there and whole, and return its manifest. `verify` also checks its content."""
+        folder = output_dir if self.part is None else output_dir / part_name(*self.part)
+        if not self._is_done(folder, verify):
+            with explain_write_errors(folder, "The finished shards are kept."):
+                folder.mkdir(parents=True, exist_ok=True)
+                with locked(folder / ".lock"):
+                    if not self._is_done(folder, verify):
+                        if is_damaged := self._is_ours(folder):
+                            logger.warning("The corpus in %s is damaged. Preparing it again.", folder)
+                            remove(folder / WORK_FOLDER)
+                        self._check_folder(output_dir, folder, overwrite or is_damaged)
+                        self._build(folder, num_workers or available_cores())
+        manifest = read_manifest(folder)
+        _warn_of_losses(manifest)
+        if "report" in manifest:
+            warn_of(self.documents, manifest["report"], folder)
+        return manifest
+
+    def _is_ours(self, folder: Path) -> bool:
+        return is_visible(folder / MANIFEST) and read_manifest(folder)["signature"] == self.signature
+
+    def _is_done(self, folder: Path, verify: bool) -> bool:
+        return self._is_ours(folder) and shards_open(folder) and (not verify or shards_match(folder))
+
+    def _check_folder(self, output_dir: Path, folder: Path, overwrite: bool) -> None:
+        if (output_dir / MANIFEST).exists() if self.part else any(output_dir.glob("part-*-of-*/")):
+            raise InputError(
+                f"{output_dir} holds a corpus made {'without' if self.part else 'with'} --shard. Choose another folder."
+            )
+        if (folder / MANIFEST).exists() and not overwrite:
+            raise InputError(
+                f"{folder} holds a corpus made from other files, settings or tokenizer. Choose another folder, or pass "
+                "--overwrite (overwrite=True) to replace it."
+            )
+        ours = (folder / MANIFEST).exists() or (folder / WORK_FOLDER).exists()
+        if not ours and (clash := next(itertools.chain(folder.glob("shard-*"), folder.glob("tokenizer")), None)):
+            raise InputError(f"{clash} would be overwritten by the corpus. Choose another folder.")
+
+    def _build(self, folder: Path, workers: int) -> None:
+        work = folder / WORK_FOLDER / self.signature
+        for stale in set(work.parent.glob("*")) - {work}:
+            remove(stale)
+        work.mkdir(parents=True, exist_ok=True)
+        if not (work / MANIFEST).exists():
+            write_json(work / MANIFEST, self._finish(work, self._tokenize(work, workers)))
+        manifest = read_json(work / MANIFEST)
+        if not manifest["tokens"] and self.part is None:
+            remove(work.parent)
+            raise InputError(f"Found no text in {self.documents}: it is empty. Check the files and --text_column.")
+        self._publish(work / "distinct" if self.deduplicate else work, folder, manifest)
+
+    def _tokenize(self, work: Path, workers: int) -> Progress:
+        progress = Progress(work, self.encode.dtype)
+        tasks = self.reading.tasks(progress.position, workers)
+        head = list(itertools.islice(tasks, 3))
+        sample = head[0].documents if head and isinstance(head[0], Batch) else []
+        if progress.rows_are_packed is None:
+            progress.rows_are_packed = self.encode.look_packed(sample)
+        self.encode.rows_are_packed = progress.rows_are_packed
+        if len(head) == 3:  # A single batch is done before tokie or the workers have even started.
+            texts = [text[:_SAMPLE_CHARS] for text in sample if isinstance(text, str)]
+            enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _SAMPLE_CHARS)
+            self.encode.encoder.try_tokie(texts[: enough + 1])
+        results = ordered_chain(self._run, itertools.chain(head, tasks), workers if len(head) == 3 else 1, work)
+        with tqdm(desc="Preparing", unit=" tokens", unit_scale=True) as bar:
+            for position, batch in results:
+                progress.add(position, batch)
+                bar.update(len(batch.documents.tokens))
+        progress.writer.close_shard()
+        progress.save()
+        return progress
+
+    def _run(self, task: Batch | Unread) -> Iterator[tuple[Position, Encoded]]:
+        for batch in self.reading.batches(task):
+            yield batch.after, self.encode(batch.documents, batch.skipped)
+
+    def _finish(self, work: Path, progress: Progress) -> Json:
+        """Make the report, drop the duplicates if asked to, and return the manifest."""
+        shards, counts, copies = progress.writer.shards, progress.counts, progress.survey.find_copies()
+        written = WrittenShards(work, shards)
+        report = progress.survey.report(copies, Quotes(written.tokens, written.document_start, self.tokenizer))
+        if self.deduplicate:
+            remove(work / "distinct")
+            (work / "distinct").mkdir()
+            writer = ShardWriter(work / "distinct", self.encode.dtype)
+            counts["unknown_tokens"] = written.copy_without(copies.is_copy, writer, self.vocabulary.unknown)
+            shards, report = writer.shards, report | {"deduplicated": True}
+        fingerprint = self.vocabulary.fingerprint()
+        name = self.tokenizer.name_or_path
+        return {
+            "format_version": FORMAT_VERSION,
+            "signature": self.signature,
+            "job": self._job(fingerprint),
+            "tokenizer": {
+                "name": (Path(name).name if os.path.exists(name) else name) or "unnamed",
+                "size": len(self.vocabulary),
+                "fingerprint": fingerprint,
+            },
+            "dtype": np.dtype(self.encode.dtype).name,
+            "separator": self.vocabulary.separator,
+            "sources": self.documents.names,
+            **{name: sum(shard[name] for shard in shards) for name in ("documents", "tokens")},
+            "unknown_tokens": counts["unknown_tokens"],
+            "skipped": {"empty": counts["empty"], "broken": counts["broken"]},
+            "shards": shards,
+            "unknown_characters": dict(progress.characters.most_common(_LISTED_CHARACTERS)),
+            "report": report,
+        }
+
+    def _job(self, fingerprint: str) -> str:
+        """The same for all the parts of one corpus. It has the form that parts from the first release have."""
+        options = ", ".join(f"{name}={value!r}" for name, value in self.documents.options.as_key().items())
+        shared = [] if self.reading.by_files else ["by chunks"]
+        return digest(self.documents.names, f"ReadOptions({options})", fingerprint, *self._settings, *shared)
+
+    def _publish(self, work: Path, folder: Path, manifest: Json) -> None:
+        """The corpus cannot be opened until the manifest is written, so a killed job can always resume."""
+        (folder / MANIFEST).unlink(missing_ok=True)
+        unmap_all()
+        names = {shard["name"] for shard in manifest["shards"]}
+        for path in sorted(work.glob("shard-*")):
+            if path.stem in names and path.suffix != ".lengths":
+                path.replace(folder / path.name)
+        for path in folder.glob("shard-*"):
+            if path.stem not in names:
+                path.unlink()
+        remove(folder / "tokenizer")
+        for saved in self.tokenizer.save_pretrained(folder / "tokenizer"):
+            if os.path.exists(saved):
+                sync(Path(saved))
+        write_json(folder / MANIFEST, manifest)
+        _discard_work(folder)
+
+
+def _discard_work(folder: Path) -> None:
+    """In one step, so that a kill leaves no record of progress whose files are gone."""
+    remove(folder / ".discarded")
+    remove((folder / WORK_FOLDER).rename(folder / ".discarded"))
+
+
+def _warn_of_losses(manifest: Json) -> None:
+    skipped = manifest["skipped"]
+    if any(skipped.values()):
+        level = logging.WARNING if skipped["broken"] else logging.INFO
+        logger.log(level, "Skipped %d broken and %d empty record(s).", skipped["broken"], skipped["empty"])
+    share = manifest["unknown_tokens"] / max(manifest["tokens"], 1)
+    if share >= _UNKNOWN_SHARE_TO_WARN:
+        commonest = itertools.islice(manifest["unknown_characters"].items(), 12)
+        logger.warning(
+            "%.1f%% of the tokens are the unknown token. The most frequent characters that the tokenizer lacks: %s. "
+            "--add_unknown_characters adds them.",
+            100 * share,
+            "  ".join(f"{character} ({count:,})" for character, count in commonest),
+        )

@@ -1,0 +1,235 @@
+"""The order of training: sample number p as a pure function of p."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from ...errors import InputError
+from ...interfaces import EpochDataset, HasLengths, Json, MapDataset
+from ...jit import kernel
+from ...rng import make_key, permute, subkey, subkeys
+from ...storage import digest
+from .mixture import Mixture
+from .sample import with_key
+from .stages import MixtureSchedule, Segment, Stage, place_stages
+
+_FINGERPRINTED_ROWS = 16
+
+
+class SampleStream:
+    """Shuffled passes over one or more map-style datasets, one after another. Each row gets a key that fixes its noise.
+
+        windows = MemmapDataset("corpus/", max_length=32)
+        stream = SampleStream([windows, texts], weights=[3, 1], seed=0)
+        stream.seek(1_000_000)   # stream[0] is now sample number 1,000,000
+
+    It is itself a map-style dataset. Read it in order: it is already shuffled.
+
+    Args:
+        datasets: One dataset, or a list of them.
+        weights: Their shares of the samples. By default their sizes.
+        seed: Fixes the order and the noise.
+        shuffle: False keeps each dataset's own order.
+        num_samples: The length. By default the datasets' total size.
+        temperature: Raises the weights to 1 / temperature, so that values above 1 favour the small datasets.
+        stages: Other weights for parts of the run, such as `[{"start": 0.8, "weights": [1, 3]}]`. `start`, and `end`
+            if given, are a share of the run, or above 1 a sample number. Each dataset goes on where it stopped.
+    """
+
+    def __init__(
+        self,
+        datasets: Any,
+        weights: Sequence[float] | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_samples: int | None = None,
+        *,
+        temperature: float = 1.0,
+        stages: Sequence[Mapping[str, object] | Stage] | None = None,
+    ) -> None:
+        self.datasets = list(datasets) if _is_list_of_datasets(datasets) else [datasets]
+        for dataset in self.datasets:
+            if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, Mapping):
+                raise InputError(
+                    f"A SampleStream needs map-style datasets, with a length and rows by number; got a "
+                    f"{type(dataset).__name__}. Pick one split, or turn an iterable into a corpus with prepare()."
+                )
+        self.sizes = [len(dataset) for dataset in self.datasets]
+        if not all(self.sizes):
+            raise InputError(f"Dataset number {self.sizes.index(0)} of the stream is empty. Leave it out.")
+        weights = self.sizes if weights is None else list(weights)
+        if len(weights) != len(self.datasets):
+            raise InputError(f"Got {len(weights)} weights for {len(self.datasets)} datasets. Give one weight for each.")
+        if not temperature > 0:
+            raise InputError(f"temperature is {temperature}: give a value above 0; 1 changes nothing.")
+        self._mixture = Mixture(weights)
+        if temperature != 1:  # Rounded, so that the last bit of pow() cannot change the order.
+            self._mixture = Mixture([float(f"{share ** (1 / temperature):.6g}") for share in map(float, self.shares)])
+        self.seed, self.shuffle = seed, shuffle
+        self.num_samples = sum(self.sizes) if num_samples is None else operator.index(num_samples)
+        self.epoch_length = self.num_samples  # Stays when a Trainer lengthens the stream to the whole run.
+        self.offset = 0
+        self.origin = 0  # The last `seek`. A resume moves only `offset`, so that the next run starts here again.
+        self._noise_key = make_key(seed, "noise")
+        self.names = [f"corpus_{number + 1}" for number in range(len(self.datasets))]
+        self.stages = [Stage.parse(stage, number, len(self.datasets)) for number, stage in enumerate(stages or [], 1)]
+        self.forget_run()
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return self._visit(indices, _draw)
+
+    @property
+    def shares(self) -> list[Fraction]:
+        return self._mixture.shares
+
+    def seek(self, position: int) -> None:
+        """Make sample number `position`, counted from 0, the first. It is instant, and keeps the length."""
+        if position < 0:
+            raise InputError(f"Cannot seek to sample {position}: positions count from 0.")
+        self.offset = self.origin = position
+
+    def passes(self, num_samples: int | None = None) -> list[float]:
+        """How often the first `num_samples` samples (by default the length) go through each dataset."""
+        counts = self.schedule.counts(self.num_samples if num_samples is None else num_samples)
+        return [count / size for count, size in zip(counts, self.sizes, strict=True)]
+
+    def lengths(self, indices: Sequence[int]) -> list[int]:
+        """Roughly how long the rows are, for grouping rows of similar length."""
+        return self._visit(indices, _lengths)
+
+    def fingerprint(self, datasets: Sequence[Json] | None = None) -> Json:
+        """All that determines the samples, under names that a user knows. File paths are not part of it.
+
+        `datasets` are the `dataset_fingerprints`, for a caller that has them: finding them reads rows.
+        """
+        settings: Json = {"seed": self.seed, "shuffle": self.shuffle, "weights": list(map(str, self.shares))}
+        settings["stages"] = [dataclasses.astuple(stage) for stage in self.stages]
+        for number, own in enumerate(datasets or self.dataset_fingerprints(), 1):
+            settings |= {f"dataset {number} {name}": value for name, value in own.items()}
+        return settings
+
+    def dataset_fingerprints(self) -> list[Json]:
+        return [
+            dataset.fingerprint() if isinstance(dataset, EpochDataset) else {"rows": _sampled_digest(dataset)}
+            for dataset in self.datasets
+        ]
+
+    def forget_run(self) -> None:
+        """Undo `plan_stages` and `continue_from`. Until a run places them, stages are placed in the stream's length."""
+        self._set_order(range(len(self.datasets)))
+        self.offset = self.origin
+        self.plan_stages(lambda point, unit: round(point * self.epoch_length) if point <= 1 else int(point), None)
+
+    def from_start(self) -> Self:
+        """A copy whose rows are the same wherever this stream stands, and for any number of ranks."""
+        stream = copy.copy(self)
+        stream.forget_run()
+        return stream
+
+    def plan_stages(self, to_position: Callable[[float, str], int], end_of_run: int | None) -> None:
+        """`to_position` turns a stage's start or end, and its unit, into a sample number."""
+        changes = place_stages(self.stages, to_position, end_of_run)
+        self._changes = [(start, self._mixture if weights is None else Mixture(weights)) for start, weights in changes]
+        self.schedule = MixtureSchedule.of(self._changes)
+
+    def mixture_at(self, position: int) -> Mixture:
+        """The one that the weights and the stages ask for."""
+        return [mixture for start, mixture in self._changes if start <= position][-1]
+
+    def continue_from(self, position: int, segment: Segment, order_numbers: Sequence[int]) -> None:
+        """For a resume: `segment` has dealt the samples up to `position`, where our own mixtures take over."""
+        later = [(position, self.mixture_at(position)), *(change for change in self._changes if change[0] > position)]
+        self.schedule = MixtureSchedule.of(later, earlier=[segment])
+        self._set_order(order_numbers)
+
+    def _set_order(self, numbers: Sequence[int]) -> None:
+        """Each dataset's number seeds its shuffle, and stays with it when other datasets come or go."""
+        self.order_numbers = list(numbers)
+        self._order_keys = [make_key(self.seed, "order", number) for number in numbers]
+
+    def _visit(self, indices: Sequence[int], read: Callable[..., Any]) -> list[Any]:
+        """`read(dataset, rows, epochs, keys)` of each source, put back in the order of `indices`."""
+        positions = np.array(indices, np.int64) + self.offset
+        keys = subkeys(self._noise_key, positions)
+        if len(self.datasets) == 1:
+            start, _, (before,) = self.schedule.segments[-1]
+            return list(read(self.datasets[0], *self._order(0, positions - start + before), keys))
+        sources, draw_numbers = np.array([self.schedule.locate(position) for position in positions.tolist()]).T
+        results: list[Any] = [None] * len(positions)
+        for source in set(sources.tolist()):
+            slots = np.flatnonzero(sources == source)
+            rows = read(self.datasets[source], *self._order(source, draw_numbers[slots]), keys[slots])
+            for slot, row in zip(slots.tolist(), rows, strict=True):
+                results[slot] = row
+        return results
+
+    def _order(self, source: int, draw_numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return _order(self._order_keys[source], draw_numbers, self.sizes[source], self.shuffle)
+
+
+@kernel
+def _order(key: int, draw_numbers: np.ndarray, size: int, shuffle: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the epoch of a dataset's n-th draw."""
+    rows, epochs = draw_numbers % size, draw_numbers // size
+    if shuffle:
+        for i in range(len(draw_numbers)):
+            rows[i] = permute(int(subkey(key, epochs[i])), rows[i], size)
+    return rows, epochs
+
+
+def _draw(dataset: MapDataset, rows: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> list[Any]:
+    if isinstance(dataset, EpochDataset):
+        return dataset.draw(rows, epochs, keys)
+    numbers = rows.tolist()
+    found = dataset.__getitems__(numbers) if hasattr(dataset, "__getitems__") else [dataset[row] for row in numbers]
+    return list(map(with_key, found, keys.tolist()))
+
+
+def _lengths(dataset: MapDataset, rows: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> list[int]:
+    if isinstance(dataset, HasLengths):
+        return dataset.lengths(rows, epochs, keys).tolist()
+    return [_size(row) for row in _draw(dataset, rows, epochs, keys)]
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, Mapping):
+        if "attention_mask" in value:
+            return int(np.count_nonzero(value["attention_mask"]))
+        return _size(value["input_ids"]) if "input_ids" in value else max(map(_size, value.values()), default=0)
+    dimensions = getattr(value, "ndim", 0)
+    return len(value) if dimensions or isinstance(value, str | list) else 0
+
+
+def _is_list_of_datasets(value: object) -> bool:
+    """False for a list of rows, which is one dataset."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    first = value[0]
+    if isinstance(first, str | Mapping) or getattr(first, "ndim", None) is not None:
+        return False
+    return hasattr(first, "__getitem__") and not isinstance(first, tuple)
+
+
+def _sampled_digest(dataset: MapDataset) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(name): plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return value if isinstance(value, str | int | float | None) else type(value).__name__
+
+    rows = sorted({(len(dataset) - 1) * n // (_FINGERPRINTED_ROWS - 1) for n in range(_FINGERPRINTED_ROWS)})
+    return f"{len(dataset)} ({digest([plain(dataset[row]) for row in rows])})"

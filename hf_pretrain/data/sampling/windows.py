@@ -1,0 +1,154 @@
+"""A corpus cut into windows that fit a model."""
+
+import functools
+import logging
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...arithmetic import ceil_div
+from ...errors import InputError
+from ...interfaces import Json
+from ...jit import kernel
+from ...storage import PathLike, digest
+from ...text.tokenization.vocabulary import Vocabulary, concatenate
+from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.indexes import sentence_windows, with_boundaries
+from ..corpus.token_corpus import TokenCorpus
+from .sample import Rows, Sample
+from .start_tokens import StartTokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+
+class MemmapDataset:
+    """A map-style dataset of `Sample`s over a memory-mapped corpus. An epoch holds every token once.
+
+        windows = MemmapDataset("corpus/", max_length=128, split="sentences")
+        print(len(windows), windows[0])
+
+    Args:
+        path: A `TokenCorpus`, or any path that `TokenCorpus` accepts.
+        max_length: The row's length, special tokens included: give the collator the same number.
+        dtype: The type of the ids, such as "uint16". Needed only for a file that has no header or index.
+        split: "tokens" cuts equal windows across documents, on a grid that a `SampleStream` shifts each epoch; the
+            last one holds the remainder. "sentences" packs whole sentences of one document, without its end token.
+        reserve: How many positions to leave for special tokens. By default 2 for "sentences" and 0 for "tokens".
+        tokenizer: If given, it is checked against the corpus, and used to find sentences in other tools' files.
+        language: The mBART language code of these rows.
+        spans: The (start, stop) token ranges to use. By default the whole corpus.
+        start_token_id: For split="tokens": put this token before each document and each row. A causal model whose
+            tokenizer begins a text with one, as those of Llama and Gemma do, needs it.
+    """
+
+    def __init__(
+        self,
+        path: TokenCorpus | PathLike | Sequence[PathLike],
+        max_length: int,
+        dtype: DTypeLike | None = None,
+        split: Literal["tokens", "sentences"] = "tokens",
+        reserve: int | None = None,
+        *,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        language: str | None = None,
+        spans: Sequence[tuple[int, int]] | None = None,
+        start_token_id: int | None = None,
+    ) -> None:
+        if split not in ("tokens", "sentences"):
+            raise InputError(f"split is {split!r}: choose 'tokens' or 'sentences'.")
+        reserve = (2 if split == "sentences" else 0) if reserve is None else reserve
+        if not 0 <= reserve < max_length:
+            raise InputError(f"max_length {max_length} leaves no room for text beside {reserve} special tokens.")
+        self.corpus = path if isinstance(path, TokenCorpus) else TokenCorpus(path, dtype)
+        self.max_length, self.split, self.language = max_length, split, language
+        self._capacity = max_length - reserve
+        self._spans = [(0, self.corpus.num_tokens)] if spans is None else sorted((int(a), int(b)) for a, b in spans)
+
+        files = self.corpus.files
+        separator = next((manifest["separator"] for manifest in self.corpus.manifests.values()), None)
+        if tokenizer is not None:
+            vocabulary = Vocabulary.of(tokenizer)
+            self.corpus.check_tokenizer(vocabulary)
+            separator = vocabulary.separator
+            if split == "sentences":
+                files = [with_boundaries(file, vocabulary) for file in files]
+        self._concatenated = ConcatenatedTokens(files, self._spans)
+        self.num_tokens = self._concatenated.length
+
+        self._start_tokens = None
+        if start_token_id is not None:
+            if split != "tokens" or self._capacity < 2:
+                raise InputError("start_token_id needs split='tokens' and rows of 2 tokens or more.")
+            self._start_tokens = StartTokens(self.corpus, self._spans, start_token_id, separator)
+            self.num_tokens, self._capacity = self._start_tokens.length, self._capacity - 1
+
+        self._index = None
+        if split == "sentences":
+            if not self._concatenated.segmented:
+                logger.warning(
+                    "%s marks no sentences, so windows are cut by length. Pass tokenizer= to find them.",
+                    self.corpus.path,
+                )
+            identity = [[file.tokens, file.boundaries] for file in files], self._spans
+            self._index = sentence_windows(self._concatenated, self._capacity, separator, identity)
+        elif self.num_tokens < self._capacity and spans is None:
+            raise InputError(
+                f"{self.corpus.path} has {self.num_tokens} tokens, fewer than one window of {self._capacity}. "
+                "Give more text, or a smaller max_length."
+            )
+        # A step that is coprime to the window visits every offset, and near the golden ratio it spreads them evenly.
+        steps = range(round(0.618 * self._capacity), self._capacity + 2)
+        self._grid_step = next(step for step in steps if math.gcd(step, self._capacity) == 1)
+
+    def __len__(self) -> int:
+        return ceil_div(self.num_tokens, self._capacity) if self._index is None else self._index.length // 2
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        numbers = np.array([range(len(self))[index] for index in indices], np.int64)
+        return self.draw(numbers, np.zeros_like(numbers), None)
+
+    def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> list[Sample]:
+        """The windows as they are in the given epochs. This is how a `SampleStream` reads them."""
+        concatenated = self._concatenated
+        languages = None if self.language is None else [self.language] * len(indices)
+        if self._start_tokens is not None:
+            extents = zip(*(part.tolist() for part in self._extents(indices, epochs)), strict=True)
+            tokens, levels = zip(*(self._start_tokens.read(concatenated, *extent) for extent in extents), strict=True)
+            return Rows(*concatenate(tokens), np.concatenate(levels), concatenated.segmented, keys, languages).samples()
+        pieces, offsets = concatenated.locate(*self._extents(indices, epochs))
+        size = int(offsets[-1])
+        boundaries = functools.partial(concatenated.boundaries, pieces, size)
+        return Rows(
+            concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages
+        ).samples()
+
+    def lengths(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """The lengths of what `draw` would give, without reading it."""
+        return self._extents(indices, epochs)[1]
+
+    def fingerprint(self) -> Json:
+        return {
+            "text": digest(self.corpus.fingerprint, self._spans, self.language),
+            "windows": f"{len(self)} of up to {self._capacity} tokens, split by {self.split}",
+        } | ({"start token": self._start_tokens.token} if self._start_tokens else {})
+
+    def _extents(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._index is None:
+            return _grid(indices, epochs, self._capacity, self._grid_step, self.num_tokens)
+        return self._index.values[2 * indices], self._index.values[2 * indices + 1]
+
+
+@kernel
+def _grid(indices: np.ndarray, epochs: np.ndarray, width: int, step: int, total: int) -> tuple[np.ndarray, np.ndarray]:
+    """The start and length of each window. The last windows wrap around, to cover the tokens that the shift skips."""
+    return indices * width + epochs % width * step % width, np.minimum(width, total - indices * width)

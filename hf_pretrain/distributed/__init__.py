@@ -1,0 +1,1 @@
+"""How the ranks are laid out, and how they agree."""

@@ -1,0 +1,146 @@
+"""Make all ranks agree: on a result, on a failure, and on being one job at all."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import gc
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from transformers import TrainingArguments
+
+from ..errors import InputError
+from ..storage import digest
+
+Result = TypeVar("Result")
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SAME_ERROR_SECONDS = 2
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def launched_size() -> int:
+    """How many processes the launcher started, whether or not they have found each other."""
+    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+
+
+def launched_rank() -> int:
+    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
+
+
+def check_one_job() -> None:
+    if launched_size() != world_size():
+        raise InputError(
+            f"{launched_size()} processes were launched, but this one sees {world_size()}: each would train alone and "
+            "overwrite the others. On CPUs set ACCELERATE_USE_CPU=true or pass --use_cpu; with mpirun also export "
+            "MASTER_ADDR and MASTER_PORT."
+        )
+
+
+def leave_job() -> None:
+    """End the process group, and its threads before the interpreter ends.
+
+    A gloo thread that frees its last tensors any later aborts the process (torch 2.13). The threads end with the last
+    reference to the group. DDP holds one from a cycle, but ours must go last: only that releases the GIL for them.
+    """
+    if dist.is_available() and dist.is_initialized():
+        held = [dist.group.WORLD]
+        dist.destroy_process_group()
+        atexit.register(held.clear)
+        atexit.register(gc.collect)  # Last in, first out.
+
+
+def gather(value: Result) -> list[Result]:
+    return gather_object([value]) if world_size() > 1 else [value]
+
+
+def on_all(action: Callable[[], Result]) -> list[Result]:
+    """Each rank's result. An `InputError` on one rank is raised on all, so that none is left waiting.
+
+    Rank 0 may take any time, as for a download or a large save.
+    """
+    try:
+        outcome: Result | InputError = action()
+    except InputError as error:
+        if world_size() == 1:
+            raise
+        outcome = error
+    finally:
+        if rank() == 0:
+            _release_others()
+    if rank() != 0:
+        _wait_for_main()
+    results = []
+    for one in gather(outcome):
+        if isinstance(one, InputError):
+            raise one
+        results.append(one)
+    return results
+
+
+def on_main(action: Callable[[], Result]) -> Result:
+    """Act on the main rank only, and give every rank the result."""
+    return cast(Result, on_all(lambda: action() if rank() == 0 else None)[0])
+
+
+def announce_failure(message: str) -> None:
+    """On rank 0, tell `main_fails_too`."""
+    if store := _store():
+        store.set(f"hf_pretrain/failed/{digest(message)}", "")
+
+
+@functools.cache
+def main_fails_too(message: str) -> bool:
+    """Whether rank 0 has the same error, or gets it in a moment. It uses no collective, so one rank can ask alone."""
+    store, deadline = _store(), time.monotonic() + _SAME_ERROR_SECONDS
+    with contextlib.suppress(dist.DistError):  # Rank 0 has left already, with the store.
+        while store and not store.check([f"hf_pretrain/failed/{digest(message)}"]):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
+def _store() -> "dist.Store | None":
+    """The key-value store through which the ranks found each other."""
+    return dist.group.WORLD.get_group_store() if world_size() > 1 and dist.group.WORLD else None
+
+
+def _release_others() -> None:
+    if store := _store():
+        for other in range(1, world_size()):
+            store.set(f"hf_pretrain/go/{other}", "")
+
+
+def _wait_for_main() -> None:
+    """Outside a collective, which would time out. The wait ends with an error if rank 0's node is lost."""
+    if store := _store():
+        store.wait([key := f"hf_pretrain/go/{rank()}"], datetime.timedelta(days=7))
+        store.delete_key(key)
+
+
+def backend_of(accelerator: Accelerator) -> str:
+    """One of single, ddp, fsdp1, fsdp2, and zero0 to zero3 (DeepSpeed)."""
+    if accelerator.distributed_type == "DEEPSPEED":
+        return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
+    if accelerator.distributed_type == "FSDP":
+        return "fsdp2" if accelerator.is_fsdp2 else "fsdp1"
+    return "ddp" if accelerator.num_processes > 1 else "single"
+
+
+def global_batch(args: TrainingArguments) -> int:
+    """Samples in a step, over all ranks and micro-batches."""
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size

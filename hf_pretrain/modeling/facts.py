@@ -1,0 +1,77 @@
+"""What kind of model something is, under whatever wraps it."""
+
+import os
+from typing import TypeVar, cast
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ENV_VARS_TRUE_VALUES
+
+from ..compat.deepspeed import full_shape
+from ..compat.modules import uncompiled
+from ..interfaces import CausalCollator
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def wants_hub_kernels() -> bool:
+    """The `use_kernels` of `from_pretrained`, which by default downloads and runs code once a model is on a GPU."""
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ENV_VARS_TRUE_VALUES
+
+
+def is_causal(model: torch.nn.Module, collator: object = None) -> bool:
+    """Whether the model predicts the next token, so that its labels need shifting."""
+    names = [kind.__name__ for kind in type(without_adapters(uncompiled(model))).__mro__]
+    known = any(name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in names)
+    return known or isinstance(collator, CausalCollator)
+
+
+def without_adapters(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside PEFT's wrapper, or `model` itself."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
+def bare_model(wrapper: torch.nn.Module) -> torch.nn.Module:
+    """The transformers model inside DDP, DeepSpeed, PEFT or `torch.compile`. If there is none, `wrapper` itself."""
+    return next((module for module in wrapper.modules() if isinstance(module, PreTrainedModel)), wrapper)
+
+
+def class_name(module: object) -> str:
+    """The name of a module's class, as it was before FSDP2 gave it a subclass."""
+    return type(module).__name__.removeprefix("FSDP")
+
+
+def original_class(model: Model) -> type[Model]:
+    """The class that the model had before FSDP2 gave it a subclass."""
+    return cast(type[Model], next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule)))
+
+
+def config_of(model: torch.nn.Module) -> PreTrainedConfig | None:
+    config = getattr(model, "config", None)
+    return config if isinstance(config, PreTrainedConfig) else None
+
+
+def output_head(model: torch.nn.Module) -> torch.nn.Linear | None:
+    return getattr(model, "get_output_embeddings", lambda: None)()
+
+
+def head_matrix(model: torch.nn.Module) -> torch.Tensor | None:
+    """Not `head.weight`: if peft has wrapped the head, that merges the adapter, which fails on a sharded model."""
+    head = output_head(model)
+    return None if head is None else max(head.parameters(), key=lambda part: full_shape(part).numel(), default=None)
+
+
+def table_roles(model: torch.nn.Module) -> dict[int, str]:
+    """By the id of the weight: "embedding", "position", or "head" if that is not tied to the embedding."""
+    head = head_matrix(model)
+    roles = {} if head is None else {id(head): "head"}
+    tokens = getattr(model, "get_input_embeddings", lambda: None)()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Embedding):
+            if name.endswith(("embed_positions", "position_embeddings", "wpe")):
+                roles[id(module.weight)] = "position"
+            elif module.num_embeddings == getattr(tokens, "num_embeddings", None):
+                roles[id(module.weight)] = "embedding"
+    return roles

@@ -1,0 +1,73 @@
+"""`--use_peft`: train LoRA adapters, and the rows of new tokens."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..compat.deepspeed import honour_zero3_init_flag
+from ..errors import InputError
+from ..runner.settings.arguments import RecipeArguments
+from .facts import is_causal
+from .tensors import tied_groups
+
+
+def add_lora(model: PreTrainedModel, args: RecipeArguments, new_token_ids: Sequence[int]) -> PreTrainedModel:
+    """Wrap `model`. The wrapper passes attributes on to it, so it can be used as the model."""
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise InputError('--use_peft needs the peft package. Install it: pip install "peft>=0.18".') from None
+    if getattr(model, "reads_labels", False):
+        raise InputError("--use_peft is for the text recipes. Train the pinyin model without it.")
+    config = LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if is_causal(model) else None,
+        r=args.lora_r,
+        lora_alpha=args.lora_alpha,
+        lora_dropout=args.lora_dropout,
+        target_modules=_targets(model, args.lora_target_modules),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        trainable_token_indices=_token_rows(model, new_token_ids),
+    )
+    try:
+        with honour_zero3_init_flag(args):
+            wrapped = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot add LoRA: {' '.join(str(error).split())[:300]} Check --lora_target_modules."
+        ) from error
+    name = str(args.model_name_or_path)
+    if os.path.exists(name):  # Checkpoints may be uploaded. settings.json has the whole path.
+        wrapped.peft_config["default"].base_model_name_or_path = Path(name).resolve().name
+    return cast(PreTrainedModel, wrapped)
+
+
+def _targets(model: PreTrainedModel, wanted: list[str] | None) -> str | list[str]:
+    """`peft` would pass over a misspelt name if another one matches."""
+    if not wanted or wanted == ["all-linear"]:
+        return "all-linear"
+    kinds = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
+    names = [f".{name}" for name, module in model.named_modules() if isinstance(module, kinds)]
+    tied = {f".{name}".rpartition(".")[0] for group, _ in tied_groups(model) if len(group) > 1 for name in group}
+    for target in wanted:
+        if any(name.endswith(f".{target}") for name in tied):
+            raise InputError(
+                f"--lora_target_modules names {target!r}, whose weight is tied: merging its adapter would change the "
+                "other layer too. Leave it out."
+            )
+        if not any(name.endswith(f".{target}") for name in names):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+            raise InputError(f"--lora_target_modules names {target!r}, which the model does not have. It has: {known}.")
+    return wanted
+
+
+def _token_rows(model: PreTrainedModel, ids: Sequence[int]) -> list[int] | dict[str, list[int]] | None:
+    """The embedding's rows. `peft` shares them with a tied head; an untied one has rows of its own."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not ids or head.weight is embedding.weight:
+        return list(ids) or None
+    return {name: list(ids) for name, module in model.named_modules() if module in (embedding, head)}

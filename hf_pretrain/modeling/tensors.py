@@ -1,0 +1,105 @@
+"""Move tensors between their whole form and the shards of a back end, one tensor at a time."""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import patch_environment
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ..compat.deepspeed import master_weight
+from ..distributed.collectives import rank
+from ..storage import explain_write_errors
+
+_LARGE_BYTES = 1 << 20
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """An evaluation leaves FSDP2's root with its weights gathered, in 16 bits."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def tied_groups(model: torch.nn.Module, *, trainable_only: bool = False) -> list[tuple[list[str], torch.Tensor]]:
+    """Each stored tensor of the model once, with all the names that it has."""
+    reshard(model)
+    groups: dict[int, tuple[list[str], torch.Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.requires_grad or not trainable_only:
+            groups.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return list(groups.values())
+
+
+def to_main(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole tensor on rank 0's CPU, and an empty one elsewhere. Every rank must call this."""
+    whole = tensor.detach()
+    if isinstance(whole, DTensor):  # With offloading it is on the CPU.
+        whole = cast(DTensor, whole.to(whole.device_mesh.device_type)).full_tensor()
+    return whole.cpu() if rank() == 0 else torch.empty(0)
+
+
+def full_state_dict(
+    model: torch.nn.Module, *, deepspeed: bool = False, trainable_only: bool = False
+) -> dict[str, torch.Tensor]:
+    """On rank 0, what an unsharded model's `state_dict()` gives: full precision, and tied weights still tied."""
+    state: dict[str, torch.Tensor] = {}
+    for names, tensor in tied_groups(model, trainable_only=trainable_only):
+        from_optimizer = deepspeed and isinstance(tensor, torch.nn.Parameter)
+        state |= dict.fromkeys(names, to_main(master_weight(tensor) if from_optimizer else tensor))
+    return state
+
+
+@torch.no_grad()
+def assign(target: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Copy into `target` this rank's part of `whole`."""
+    if isinstance(target, DTensor):
+        part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+        target.to_local().copy_(part.to_local())
+    else:
+        target.copy_(whole)
+    return target
+
+
+def assign_from_main(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    """Give a sharded model the `weights` that rank 0 holds. Those of the other ranks are not read."""
+    for names, target in tied_groups(model):
+        whole = torch.empty(target.shape, dtype=target.dtype, device=device)
+        if rank() == 0:
+            whole.copy_(next(weights[name] for name in names if name in weights))
+        dist.broadcast(whole, src=0)
+        assign(target, whole)
+
+
+@contextlib.contextmanager
+def parameters_on_disk(folder: Path) -> Iterator[None]:
+    """Keep each large parameter that is created meanwhile in a memory-mapped scratch file, which has no name.
+
+    A model larger than the host's memory can then be initialised or loaded, to the same values as in memory.
+    """
+
+    # glibc would keep the freed copies, which can add up to most of the model.
+    release_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", int)
+
+    def move(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if parameter.device.type != "cpu" or parameter.nbytes < _LARGE_BYTES:
+            return
+        if parameter.untyped_storage().filename:  # It is mapped already, and is being tied.
+            return
+        with explain_write_errors(folder, "Nothing was lost."), tempfile.NamedTemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, parameter.nbytes)  # Otherwise a full disk would be a SIGBUS.
+            values = torch.from_file(file.name, shared=True, size=parameter.numel(), dtype=parameter.dtype)
+        parameter.data = values.view(parameter.shape).copy_(parameter.data)
+        release_freed_memory(0)
+
+    # transformers' loading threads would otherwise read ahead, into memory.
+    with register_module_parameter_registration_hook(move), patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"):
+        yield

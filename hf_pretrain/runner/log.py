@@ -1,0 +1,154 @@
+"""A run's record of itself: the console, `train.log` and `metrics.jsonl`."""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..distributed.collectives import rank
+from ..metrics.console import duration
+from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
+from ..storage import atomic
+from ..text.display import tolerate_any_console
+from ..training.run import TrainingRun
+from .planning.estimate import CorpusUse, Outlook, average_row
+from .planning.machines import Machine
+from .settings.arguments import RecipeArguments
+
+logger = logging.getLogger(__name__)
+
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "loss": "loss {:.4f}".format,
+    "loss_median": "median {:.3f}".format,
+    "loss_mean": "mean {:.3f}".format,
+    "loss_run_mean": "run {:.3f}".format,
+    "router_loss": "router {:.3f}".format,
+    "accuracy": "accuracy {:.1%}".format,
+    "grad_norm": "grad {:.2f}".format,
+    "stage": "stage {}".format,
+    "learning_rate": "lr {:.2e}".format,
+    "tokens_per_second": "{:,.0f} tokens/s".format,
+    "mfu": "mfu {:.1%}".format,
+    "padding_share": "padding {:.0%}".format,
+    "data_wait_share": "data wait {:.1%}".format,
+    "peak_memory_gb": "{:.1f} GB".format,
+    "seconds_left": lambda seconds: f"{duration(seconds)} left",
+}
+
+
+@contextlib.contextmanager
+def logging_to(output_dir: Path | None) -> Iterator[None]:
+    """Time-stamped lines, from the main process only."""
+    tolerate_any_console()
+    package = logging.getLogger("hf_pretrain")
+    handlers: list[logging.Handler] = [logging.NullHandler()]
+    if rank() == 0:
+        handlers = [logging.StreamHandler(sys.stdout)]
+        handlers += [logging.FileHandler(output_dir / "train.log", encoding="utf-8")] if output_dir else []
+    before = package.level, package.propagate
+    package.setLevel(logging.INFO)
+    package.propagate = False
+    for handler in handlers:
+        handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        package.addHandler(handler)
+    try:
+        yield
+    finally:
+        package.setLevel(before[0])
+        package.propagate = before[1]
+        for handler in handlers:
+            package.removeHandler(handler)
+            handler.close()
+
+
+def note_in_file(message: str) -> None:
+    """For what the console gets in another way."""
+    for handler in logging.getLogger("hf_pretrain").handlers:
+        if isinstance(handler, logging.FileHandler):
+            handler.handle(logging.LogRecord("hf_pretrain", logging.ERROR, "", 0, message, None, None))
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno >= logging.WARNING:
+            record.message = f"{record.levelname.lower()}: {record.message}"
+        return super().formatMessage(record)
+
+
+def start_history(output_dir: Path, history: History) -> None:
+    """Begin with the checkpoint's lines, which drops those of steps that a kill undid."""
+    if rank() == 0:
+        with atomic(output_dir / HISTORY) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in history))
+
+
+def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
+    scores = {k: v for k, v in line.items() if k.startswith("eval_") and not k.endswith(("runtime", "per_second"))}
+    corpora = corpus_names(line)
+    own = {name: [key for key in PER_CORPUS if f"eval_{name}_{key}" in line] for name in corpora}
+    scores = {
+        k: v for k, v in scores.items() if not any(k == f"eval_{name}_{key}" for name in own for key in own[name])
+    }
+    parts = [format_(line[name]) for name, format_ in _FORMATS.items() if name in line]
+    parts += [f"{name} {value:.4f}" for name, value in scores.items()]
+    for name in corpora if len(corpora) > 1 else []:
+        parts.append(f"\n  {name}: " + "  ".join(f"{key} {line[f'eval_{name}_{key}']:.4f}" for key in own[name]))
+    if parts and rank() == 0:
+        logger.info("step %d/%d  %s", line["step"], max_steps, "  ".join(parts).replace("  \n", "\n"))
+        with (output_dir / HISTORY).open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+
+def announce(run: TrainingRun, args: RecipeArguments, sources: Sequence[str], machine: Machine) -> None:
+    """The first lines of a run: its plan, and where it stands."""
+    plan, stream = run.plan, run.stream
+    assert stream is not None
+    passes = stream.passes(stream.offset + max(plan.max_steps - run.step, 0) * plan.global_batch)
+    corpora = [
+        CorpusUse(name, f"{dataset.num_tokens:,} tokens in {len(dataset):,} rows", count)
+        for name, dataset, count in zip(sources, stream.datasets, passes, strict=True)
+    ]
+    batch = run.args.train_batch_size, run.args.gradient_accumulation_steps
+    row = average_row(stream, run.collator)
+    Outlook(run.model, args, machine, corpora, stream, row, *batch, plan.max_steps, run.step).log()
+    if args.global_batch_size not in (None, plan.global_batch):
+        message = "%d rows do not divide among %d processes, so a step has %d."
+        logger.warning(message, args.global_batch_size, args.world_size, plan.global_batch)
+    for segment in stream.schedule.segments if len(stream.schedule.segments) > 1 else []:
+        step = max(run.step + (segment.start - stream.offset) // plan.global_batch, 0) + 1
+        shares = (
+            f"{name} {float(share):.0%}" for name, share in zip(stream.names, segment.mixture.shares, strict=True)
+        )
+        logger.info("Mixture from step %d: %s.", step, ", ".join(shares))
+    if run.step >= plan.max_steps:
+        logger.info("The run finished at step %d: no step is left to train.", run.step)
+        return
+    numbers = plan.max_steps - run.step, plan.max_steps, plan.global_batch, args.world_size
+    logger.info("%d steps ahead, of %d, with %d rows each, on %d process(es).", *numbers)
+
+
+class RunLogCallback(TrainerCallback):
+    """Records a Trainer's log lines. `on_start` gets the lines that the checkpoint has."""
+
+    def __init__(self, on_start: Callable[[History], None]) -> None:
+        self.on_start = on_start
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self.on_start(state.log_history)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        if state.global_step in (1, state.max_steps):
+            control.should_log = True
+        if state.global_step == state.max_steps:  # Whatever the strategy, a finished run has results.
+            control.should_evaluate = args.eval_strategy != "epoch"
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        record(Path(str(args.output_dir)), state.log_history[-1], state.max_steps)

@@ -1,0 +1,1 @@
+"""A recipe's flags, and where each value comes from. Start at `resolve.py`."""

@@ -1,0 +1,244 @@
+"""The flags that all recipes share, and the defaults that come with each model size."""
+
+import dataclasses
+import json
+import math
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from ...errors import InputError
+from ...text.reading.records import FileFormat
+from ...training.arguments import PretrainArguments, flag
+
+
+class Shape(NamedTuple):
+    """`layers` is the depth of each half of an encoder-decoder. A model with one stack takes twice as many."""
+
+    width: int
+    layers: int
+    heads: int
+
+
+def init_std(width: int) -> float:
+    """The stock 0.02 suits a width of 768. A narrower model that starts so small learns to ignore its encoder."""
+    return round(math.sqrt(2 / (5 * width)), 4)
+
+
+SHAPES = {
+    "tiny": Shape(128, 2, 4),
+    "small": Shape(256, 3, 4),
+    "base": Shape(768, 6, 12),
+    "large": Shape(1024, 12, 16),
+    "125m": Shape(768, 6, 12),
+    "350m": Shape(1024, 13, 16),
+    "1b": Shape(2048, 10, 16),
+    "3b": Shape(3072, 14, 24),
+}
+
+# In a new run from fresh weights, `rules.py` replaces all but the vocabulary and the context, and "batch" is only the
+# usual micro-batch. The rest stays for the pinyin recipe, and for runs of the first release that have no settings.
+_SHORT_RUNS = {
+    "optimizer": "muon",
+    "muon_momentum": 0.85,
+    "lr_scheduler_type": "warmup_stable_decay",
+    "warmup_steps": 0.03,
+    "decay_steps": 0.4,
+    "min_lr_ratio": 0.05,
+    "dropout": 0.0,
+}
+_BY_SIZE: dict[str, dict[str, Any]] = {
+    "tiny": _SHORT_RUNS | {"learning_rate": 8e-3, "vocab_size": 4000, "max_length": 64, "batch": 32},
+    "small": _SHORT_RUNS | {"learning_rate": 4e-3, "vocab_size": 16000, "max_length": 128, "batch": 16},
+    "base": {"learning_rate": 6e-4, "dropout": 0.1, "vocab_size": 32000, "max_length": 512, "batch": 16},
+    "large": {"learning_rate": 4e-4, "dropout": 0.1, "vocab_size": 50000, "max_length": 512, "batch": 8},
+    "125m": {"learning_rate": 6e-4, "vocab_size": 32000, "max_length": 2048, "batch": 8},
+    "350m": {"learning_rate": 3e-4, "vocab_size": 32000, "max_length": 2048, "batch": 8},
+    "1b": {"learning_rate": 2e-4, "vocab_size": 32000, "max_length": 4096, "batch": 2},
+    "3b": {"learning_rate": 2e-4, "vocab_size": 50000, "max_length": 4096, "batch": 1},
+}
+_LORA_LEARNING_RATE = 5e-4  # Ten times that of full training, as adapters usually need.
+_FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "batch": 8}
+
+
+@dataclasses.dataclass
+class RecipeArguments(PretrainArguments):
+    """`PretrainArguments`, and where the data, the tokenizer and the model come from.
+
+        from dataclasses import dataclass
+
+        @dataclass
+        class MyArguments(RecipeArguments):
+            mask_ratio: float = flag(0.3, "The fraction of the tokens to mask.")
+
+        args = MyArguments("out", train_file=["corpus.jsonl"], mask_ratio=0.5)
+
+    A recipe adds its own fields in a subclass, and `Recipe` makes each a flag. `docs/flags.md` lists the fields.
+    """
+
+    config: str | None = flag(None, "A TOML, YAML or JSON file of settings. Flags override it.")
+    output_dir: str = flag("out", "The run's folder. If it has checkpoints, the run resumes.")
+
+    train_file: list[str] | None = flag(None, "Text files, globs, folders, prepared corpora or token files.")
+    train_weights: list[float] | None = flag(None, "A sampling weight for each --train_file. By default its size.")
+    temperature: float = flag(
+        1.0, "Raise the weights to the power 1 / temperature. Above 1, small corpora are sampled more."
+    )
+    validation_file: list[str] | None = flag(None, "Evaluation data. By default some documents are held out.")
+    validation_share: float = flag(0.02, "The fraction of the tokens to hold out, up to 2 million tokens.")
+    max_eval_samples: int = flag(512, "The maximum number of rows to evaluate on.")
+    dataset_name: str | None = flag(None, "A dataset on the Hub to train on. It is streamed.")
+    dataset_config: str | None = flag(None, "The configuration of --dataset_name.")
+    dataset_split: str = flag("train", "The split of --dataset_name.")
+    max_documents: int | None = flag(
+        None, "The maximum number of documents to read. With weighted corpora, it applies to each."
+    )
+    text_column: str | list[str] = flag("text", "The field with the text. a.b is nested; several are joined.")
+    encoding: str | None = flag(None, "The encoding of text files. By default detected for each file.")
+    document_unit: Literal["line", "block", "file"] = flag("line", "What counts as one document in a .txt file.")
+    document_separator: list[str] | None = flag(None, "Marks in the text, such as </s>, at which documents end.")
+    file_format: FileFormat = flag("auto", "Read every text file in this format, whatever it looks like.")
+    deduplicate: bool = flag(False, "Keep only the first of documents that have exactly the same text.")
+    delimiter: str | None = flag(None, "The delimiter of CSV files. By default detected from the header.")
+    quoting: Literal["auto", "excel", "none"] = flag(
+        "auto", "Whether quotes in CSV files enclose cells (excel) or are text (none)."
+    )
+    skip_broken: bool = flag(False, "Skip records that cannot be read, and report their number.")
+    dtype: str | None = flag(None, "The dtype of token files with no header: uint16, int32 or uint32.")
+
+    model_name_or_path: str | None = flag(None, "Continue pre-training this model: a Hub id or a folder.")
+    config_name: str | None = flag(None, "Use this model's architecture, with random weights.")
+    model_size: Literal["tiny", "small", "base", "large", "125m", "350m", "1b", "3b"] = flag(
+        "small", "The size of a model that is trained from scratch."
+    )
+    init: Literal["shaped", "normal"] = flag("normal", "How fresh weights start: each by its role, or all alike.")
+    dropout: float | None = flag(None, "The dropout rate. A named model keeps its own by default.")
+    tokenizer_name: str | None = flag(None, "By default the model's tokenizer, or one trained on the text.")
+    vocab_size: int = flag(16000, "The vocabulary size, if a tokenizer is trained.")
+    add_unknown_characters: bool = flag(False, "Add the text's unknown characters to the tokenizer and the model.")
+    extend_vocab: int = flag(0, "Learn this many more tokens from the training text, and add them to the model.")
+    attn_implementation: str | None = flag(None, "Such as sdpa, eager or flash_attention_2. By default the model's.")
+    config_overrides: str | None = flag(None, "Change the model's config, such as hidden_size=512,use_cache=false.")
+    trust_remote_code: bool = flag(False, "Allow the model's or the tokenizer's repo to run its own Python code.")
+    use_peft: bool = flag(False, "Train LoRA adapters instead of all the weights. Needs the peft extra.")
+    lora_r: int = flag(16, "The rank of the adapters.")
+    lora_alpha: int = flag(32, "The adapters are scaled by lora_alpha / lora_r.")
+    lora_dropout: float = flag(0.05, "The dropout rate of the adapters' inputs.")
+    lora_target_modules: list[str] | None = flag(
+        None, "The layers to adapt. By default all linear layers but the head."
+    )
+    max_length: int = flag(512, "Tokens in a row, special tokens included.")
+    pad_to_multiple_of: int | None = flag(
+        None, "Pad rows to a multiple of this. By default up to 64 on a GPU, which gives few shapes."
+    )
+    torch_compile: bool | None = dataclasses.field(  # type: ignore[assignment]
+        default=None,
+        metadata={
+            "help": "Compile the model's blocks. By default on a GPU, in a run of 100 steps or more.",
+            "nargs": "?",
+            "const": True,
+        },
+    )
+    num_threads: int | None = flag(
+        None, "CPU threads for each process. By default a single CPU process uses all cores."
+    )
+
+    global_batch_size: int | None = flag(
+        None, "Rows in an optimizer step, on all devices. Accumulation follows from it."
+    )
+    dry_run: bool = flag(False, "Check the settings and print the plan. Trains and writes nothing.")
+    plan_gpus: str | None = flag(None, "With --dry_run: plan for these GPUs, such as 8xH100 or 4xA100-40GB.")
+
+    stages: str | None = flag(None, "Other weights for parts of the run. Easiest in --config; here as JSON.")
+    num_previews: int = flag(3, "Examples to show at each evaluation, at least one for each corpus. 0 shows none.")
+    do_train: bool = flag(True, "false only evaluates, as --max_steps 0 does.")
+    eval_strategy: str = flag("steps", "When to evaluate: steps, epoch or no (only at the end).")
+    eval_steps: float | None = flag(0.2, "Steps between evaluations. Below 1, a fraction of the run.")
+    logging_steps: float = flag(20, "Steps between log lines.")
+    save_total_limit: int | None = flag(3, "How many checkpoints to keep.")
+    disable_tqdm: bool | None = flag(True, "Print log lines instead of a progress bar.")
+
+    demo: ClassVar[dict[str, object]] = {"max_steps": 300}
+    """What a run with no data flags changes, so that it shows something within minutes."""
+
+    new_runs: ClassVar[dict[str, object]] = {}
+    """Defaults that a resumed run does not get, because it may have begun before they existed."""
+
+    follows_rules: ClassVar[bool] = True
+    """Whether a new run from fresh weights derives its init, batch and optimizer from its shape and its length."""
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on what the user gave."""
+        no_data = not (given.get("train_file") or given.get("dataset_name"))
+        named = given.get("model_name_or_path") or given.get("config_name")
+        size = given.get("model_size", "base" if named else "tiny" if no_data else "small")
+        values = dict(_FROM_WEIGHTS if given.get("model_name_or_path") else _BY_SIZE[size], model_size=size)
+        values["per_device_train_batch_size"] = values.pop("batch")
+        if given.get("use_peft"):
+            values["learning_rate"] = _LORA_LEARNING_RATE
+        if named:
+            values["dropout"] = None
+        if no_data and not named:
+            length_given = given.keys() & {"max_tokens", "num_train_epochs"}
+            values |= {name: value for name, value in cls.demo.items() if name != "max_steps" or not length_given}
+        if values.get("optimizer") == "muon" and ("optim" in given or given.get("optimizer") == "adamw"):
+            values |= {"optimizer": "adamw", "learning_rate": values["learning_rate"] / 4}
+        return values
+
+    @property
+    def shape(self) -> Shape:
+        return SHAPES[self.model_size]
+
+    @property
+    def trains(self) -> bool:
+        return self.do_train and self.max_steps != 0
+
+    @property
+    def stage_list(self) -> list[object]:
+        try:
+            stages = json.loads(self.stages or "[]")
+        except ValueError as error:
+            raise InputError(
+                f"--stages is not valid JSON ({error}). It is easier to write in a --config file."
+            ) from None
+        return stages if isinstance(stages, list) else [stages]
+
+    def __post_init__(self) -> None:
+        if self.dtype and ("float" in self.dtype or self.dtype in ("auto", "bf16", "fp16", "fp32", "half")):
+            raise InputError(
+                f"--dtype {self.dtype}: that flag is the type of the ids in token files. Weights are kept in fp32, and "
+                "--bf16 or --fp16 makes training compute in 16 bits."
+            )
+        if (self.use_peft or self.extend_vocab) and not self.model_name_or_path:
+            raise InputError("--use_peft and --extend_vocab adapt a trained model. Name it with --model_name_or_path.")
+        if min(self.lora_r, self.lora_alpha) < 1 or not 0 <= self.lora_dropout < 1:
+            raise InputError("lora_r and lora_alpha must be 1 or more, and lora_dropout from 0 to below 1.")
+        if min(self.extend_vocab, self.num_previews) < 0:
+            raise InputError("extend_vocab and num_previews must be 0 or more.")
+        lora_flags = [
+            name
+            for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+            if getattr(self, name) != getattr(RecipeArguments, name)
+        ]
+        if lora_flags and not self.use_peft:
+            raise InputError(f"--{lora_flags[0]} has no effect without --use_peft. Add that, or leave it out.")
+        if self.model_name_or_path and self.config_name:
+            raise InputError(
+                "--model_name_or_path continues from weights, and --config_name starts from scratch. Keep one."
+            )
+        if not 0 < self.validation_share < 1 and not (self.validation_share == 0 and self.validation_file):
+            raise InputError(
+                f"validation_share is {self.validation_share}: give a share between 0 and 1, such as 0.02."
+            )
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise InputError(f"dropout is {self.dropout}: give a share from 0 to 1, such as 0.1.")
+        if self.num_threads is not None and self.num_threads < 1:
+            raise InputError(f"num_threads is {self.num_threads}: give 1 or more.")
+        if self.global_batch_size is not None and self.global_batch_size < 1:
+            raise InputError(f"global_batch_size is {self.global_batch_size}: give 1 or more.")
+        if self.plan_gpus and not self.dry_run:
+            raise InputError("--plan_gpus only plans. Add --dry_run, or leave it out.")
+        if self.dry_run and not self.trains:
+            raise InputError("--dry_run plans training, and this command only evaluates. Leave one out.")
+        if self.max_eval_samples < 1:
+            raise InputError(f"max_eval_samples is {self.max_eval_samples}: give 1 or more.")
+        super().__post_init__()

@@ -1,0 +1,203 @@
+"""From a command line and a config file to one arguments object."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import os
+import re
+import shutil
+import sys
+import tomllib
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from transformers import HfArgumentParser
+from transformers.hf_argparser import DataClassType
+
+from ...distributed.collectives import launched_size
+from ...errors import InputError
+from ...interfaces import Json
+from ...text.reading.encodings import open_text
+from .arguments import RecipeArguments
+from .batch import split_batch
+from .hardware import hardware_defaults, parse_gpus
+from .help import help_text
+
+Arguments = TypeVar("Arguments", bound=RecipeArguments)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+class _Parser(HfArgumentParser):
+    def __init__(self, kind: type[RecipeArguments]) -> None:
+        super().__init__(DataClassType(kind), allow_abbrev=False)
+        self.kind = kind
+        self.register("type", int, _count)
+        self.add_argument("--help-all", "--help_all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS)
+
+    def format_help(self, everything: bool = False) -> str:
+        return help_text(self.kind, self.prog, shutil.get_terminal_size(fallback=(100, 50)).columns, everything)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. --help lists the flags.")
+
+
+def _count(word: str) -> int:
+    """A whole number, also as 20B, 1.5M, 2e10 or 1,000,000."""
+    found = re.fullmatch(r"([-+]?(?:\d{1,3}(?:,\d{3})+|[\d_]*\.?\d+)(?:e\+?\d\d?)?)([kmbgt]?)", word.strip().lower())
+    value = found and Fraction(re.sub("[,_]", "", found[1])) * _UNITS[found[2]]
+    if not isinstance(value, Fraction) or value.denominator != 1:
+        raise argparse.ArgumentTypeError(
+            f"invalid int value: {word!r}. Give a whole number, such as 1000, 500M or 2e10"
+        )
+    return int(value)
+
+
+class _HelpAll(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        assert isinstance(parser, _Parser)
+        sys.stdout.write(parser.format_help(everything=True))
+        parser.exit()
+
+
+def parse_flags(kind: type[RecipeArguments], argv: Sequence[str] | None = None) -> Json:
+    """The settings that the user gave. Flags win over the config file."""
+    parser = _Parser(kind)
+    names = [field.name for field in dataclasses.fields(kind) if field.init]
+    given = _parse(parser, names, sys.argv[1:] if argv is None else argv)
+    if "config" in given:
+        given = _from_file(Path(given.pop("config")), parser, names) | given
+    if token := given.get("hub_token"):  # wandb records the command line.
+        sys.argv[:] = [word.replace(token, "***") for word in sys.argv]
+    return given
+
+
+def resolve_settings(kind: type[Arguments], given: Json, stored: Json | None = None) -> tuple[Arguments, Json]:
+    """The arguments, and the values that made them. This is the one place where defaults are merged.
+
+    From weakest to strongest: the dataclass's own defaults, those of the model size and the recipe, those of the
+    hardware, `stored` (a resumed checkpoint's settings, or a new run's rules), and what the user has `given`. Derived
+    values come last.
+    """
+    chosen = (stored or {}) | given
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
+        chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
+    own: Json = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
+    values = kind.defaults(chosen)
+    values = values | hardware_defaults(chosen, (own | values | chosen)["max_length"]) | chosen
+    devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
+    if (rows := values.get("global_batch_size")) and rows > 0 and values["per_device_train_batch_size"] > 0:
+        micro_batch, accumulation = split_batch(rows, values["per_device_train_batch_size"], devices)
+        if given.get("gradient_accumulation_steps", accumulation) != accumulation:
+            raise InputError(
+                f"--global_batch_size {rows} takes {accumulation} accumulation step(s) here, not "
+                f"{given['gradient_accumulation_steps']}. Leave one of the two out."
+            )
+        values |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": accumulation}
+    values.setdefault("per_device_eval_batch_size", (own | values)["per_device_train_batch_size"])
+    try:
+        args = kind(**values)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    resolved = {name: value for name, value in (own | values).items() if value is not dataclasses.MISSING}
+    resolved |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}  # The launcher may have chosen.
+    return args, {name: value for name, value in resolved.items() if name not in ("hub_token", "config")}
+
+
+def parse_settings(kind: type[Arguments], argv: Sequence[str] | None = None) -> tuple[Arguments, Json]:
+    return resolve_settings(kind, parse_flags(kind, argv), kind.new_runs)
+
+
+def _parse(parser: argparse.ArgumentParser, names: list[str], words: Sequence[str]) -> Json:
+    """Only the settings that `words` give."""
+    absent = object()
+    found, rest = parser.parse_known_args(words, argparse.Namespace(**dict.fromkeys(names, absent)))
+    if rest:
+        word = next((word for word in rest if word.startswith("-")), rest[0]).partition("=")[0]
+        raise InputError(f"There is no flag {word}.{_nearest(word, [f'--{name}' for name in names])}")
+    if isinstance(found.text_column, list) and len(found.text_column) == 1:
+        (found.text_column,) = found.text_column  # Scripts hand it to a collator, which takes a string.
+    return {name: value for name, value in vars(found).items() if value is not absent}
+
+
+def _nearest(word: str, names: Iterable[str]) -> str:
+    return "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(word, list(names), 1, 0.4))
+
+
+def _from_file(path: Path, parser: argparse.ArgumentParser, names: list[str]) -> Json:
+    """Each value goes through the flag's own parser, so `1e-4` is a number in YAML too, and a wrong type is caught."""
+    values: Json = {}
+    content = _load(path)
+    if {"do_train", "do_predict", "hub_timeout"} <= content.keys() and "stop_timeout" not in content:
+        del content["do_train"]  # The first release's settings.json says false, of a run that did train.
+    for key, value in content.items():
+        name = str(key).strip().replace("-", "_")
+        if name not in names or name == "config":
+            raise InputError(f"{path} has the unknown key {key!r}.{_nearest(name.lower(), names)}")
+        if name in values:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        if value is None or value in ([], {}, ""):
+            continue
+        items = value if isinstance(value, list) else [value]
+        if name == "stages" and not isinstance(value, str):
+            values[name] = json.dumps(items, default=str)
+            continue
+        if name == "report_to":
+            values[name] = items
+            continue
+        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        words = [
+            word.removesuffix(".0") if isinstance(item, float) else word
+            for item, word in zip(items, words, strict=True)
+        ]
+        if name.endswith("_strategy") and value is False:  # YAML reads a bare `no` as false.
+            words = ["no"]
+        try:
+            values |= _parse(parser, names, [f"--{name}={words[0]}"] if len(words) == 1 else [f"--{name}", *words])
+        except InputError as error:
+            raise InputError(f"{path} has a wrong value for {key}: {error}") from None
+    return values
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    readers: Json = {".toml": tomllib.loads, ".json": _load_json, ".yaml": _load_yaml, ".yml": _load_yaml}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"--config {path} must end in .toml, .yaml or .json.")
+    try:
+        with open_text(path, None) as file:
+            content = readers[path.suffix.lower()](file.read().removeprefix("\ufeff"))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read --config {path}: {' '.join(str(error).split())}") from error
+    if not content or not isinstance(content, dict):
+        raise InputError(f"--config {path} must hold names with their values, such as max_steps and 1000.")
+    return content
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key} is set twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def _load_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_unique)
+
+
+def _load_yaml(text: str) -> Any:
+    if isinstance(node := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        _unique((str(key.value), None) for key, _ in node.value)
+    return yaml.safe_load(text)

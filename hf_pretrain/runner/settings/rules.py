@@ -1,0 +1,70 @@
+"""The defaults of a run from fresh weights, as rules of the model's width and the run's length.
+
+They are tuned at width 128 only. `docs/scaling.md` gives the reason for each, and how well they transfer.
+"""
+
+import math
+from typing import NamedTuple
+
+from ...interfaces import Json
+
+TOKENS_PER_PARAMETER = 20  # The ratio that gives the lowest loss for its compute (Hoffmann et al., 2022).
+MANY_PASSES = 4  # Up to here, repeated text is nearly as good as new (Muennighoff et al., 2023).
+
+_BATCH_FACTOR, _BATCH_EXPONENT = 0.58, 0.571  # Tokens in a step, by the run's tokens (Li et al., 2025).
+_FEWEST_ROWS = 8
+_TUNED_WIDTH, _TUNED_STEPS = 128, 400
+_CAUSAL_SIZES = {"tiny": 1.8e6, "small": 1.3e7, "125m": 1.25e8, "350m": 3.5e8, "1b": 1e9, "3b": 3e9}
+
+
+class Scale(NamedTuple):
+    """`rows` are those of a step. `passes` is how often the run sees an average sample."""
+
+    width: int
+    rows: int
+    steps: int
+    passes: float
+    unit_embedding: bool  # Whether it starts with values near 1. Most tied ones cannot: they must give small logits.
+
+
+def batch_rows(tokens: float, row_length: int) -> int:
+    """A power of two, so that it divides among the usual numbers of GPUs."""
+    rows = _BATCH_FACTOR * tokens**_BATCH_EXPONENT / row_length
+    return 1 << round(math.log2(max(rows, _FEWEST_ROWS)))
+
+
+def budget_of(steps: int) -> float:
+    """The tokens of a run that has this many steps, each of the batch that suits it."""
+    return (_BATCH_FACTOR * steps) ** (1 / (1 - _BATCH_EXPONENT))
+
+
+def size_for(tokens: float) -> str:
+    return min(_CAUSAL_SIZES, key=lambda size: abs(math.log(TOKENS_PER_PARAMETER * _CAUSAL_SIZES[size] / tokens)))
+
+
+def derive(scale: Scale, given: Json) -> Json:
+    """Values for the flags. What is `given` by hand is taken into account, and wins."""
+    narrowness, brevity = _TUNED_WIDTH / scale.width, min(_TUNED_STEPS / scale.steps, 1)
+    is_muon = given.get("optimizer", "muon") == "muon"
+    # Muon's update has a spectral norm of rate * 0.2 * sqrt(width), and AdamW's one that grows with the width itself.
+    rate = (8e-3 * narrowness**0.5 if is_muon else 2e-3 * narrowness**0.75) * brevity**0.2
+    table_rate = 8e-3 * narrowness**0.5 * brevity**0.2
+    values = {
+        "init": "shaped",
+        "global_batch_size": scale.rows,
+        "optimizer": "muon",
+        "learning_rate": rate,
+        "embedding_lr_ratio": table_rate / rate * (25 if scale.unit_embedding else 0.5),
+        "head_lr_ratio": table_rate / rate * narrowness**0.5,
+        "position_lr_ratio": table_rate / rate / 8,
+        # The weights forget their start twice over the run, at most.
+        "weight_decay": min(2 / (max(given.get("learning_rate", rate), 1e-9) * scale.steps), 0.1),
+        "muon_momentum": 1 - max(0.15 * brevity**0.5, 0.05),
+        "adam_beta1": 0.8 if is_muon else 0.9,
+        "lr_scheduler_type": "warmup_stable_decay",
+        "warmup_steps": 0.03 * brevity**0.25,
+        "decay_steps": 0.65,
+        "min_lr_ratio": 0.05,
+        "dropout": 0.1 if scale.passes > MANY_PASSES else 0.0,
+    }
+    return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in values.items()}

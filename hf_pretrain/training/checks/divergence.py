@@ -1,0 +1,53 @@
+"""Stop a run whose loss is no longer a number, before it replaces a good checkpoint."""
+
+import math
+
+import torch
+
+from ...compat.deepspeed import local_part
+from ...distributed.collectives import gather
+from ...errors import InputError
+from ...metrics.step_stats import read_totals
+
+PATIENCE = 10  # Steps. The losses are read this often, so the device is not waited for at every step.
+
+
+class Diverged(InputError):
+    """The loss has stayed non-finite."""
+
+
+class DivergenceGuard:
+    def __init__(self) -> None:
+        self._unread: list[tuple[int, range | None, torch.Tensor]] = []
+        self._bad: list[tuple[int, range | None]] = []  # The steps since the last finite loss.
+        self._latest: tuple[int, range | None] = 0, None
+
+    def record(self, step: int, samples: range | None, totals: torch.Tensor) -> None:
+        self._unread.append((step, samples, totals))
+        self._latest = step, samples
+        if len(self._unread) == PATIENCE:
+            self._read()
+
+    def check(self, model: torch.nn.Module, scaled: bool) -> None:
+        """Raise unless the model is fit to be saved. Under a gradient scaler a few bad steps are skipped, and fine."""
+        self._read()
+        if self._bad and not scaled:
+            raise self._error("The loss has not been finite since", *self._bad[0])
+        shards = (local_part(parameter) for parameter in model.parameters())
+        if not all(gather(bool(torch.stack([shard.isfinite().all() for shard in shards]).all()))):
+            raise self._error("The weights are not finite after", *(self._bad or [self._latest])[0])
+
+    def _read(self) -> None:
+        steps = read_totals([totals for _, _, totals in self._unread])
+        for (number, samples, _), step in zip(self._unread, steps, strict=True):
+            self._bad = [] if math.isfinite(step.loss) else [*self._bad, (number, samples)]
+        self._unread = []
+        if len(self._bad) >= PATIENCE:
+            raise self._error("The loss has not been finite since", *self._bad[0])
+
+    def _error(self, what: str, step: int, samples: range | None) -> Diverged:
+        data = "" if samples is None else f" (samples {samples[0]:,} to {samples[-1]:,})"
+        return Diverged(
+            f"{what} step {step}{data}. The last good checkpoint is kept. Resume from it with a lower --learning_rate, "
+            "with --bf16 in place of --fp16, or with --skip_samples to jump past that data."
+        )

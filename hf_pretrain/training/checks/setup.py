@@ -1,0 +1,77 @@
+"""What can be known to go wrong before the first step."""
+
+import logging
+import os
+
+import torch
+from accelerate import Accelerator
+
+from ...distributed.collectives import check_one_job, rank
+from ...errors import InputError
+from ...interfaces import TextCollator
+from ...modeling.facts import config_of
+from ...modeling.token_ids import sub_configs
+from ..arguments import PretrainArguments
+
+logger = logging.getLogger(__name__)
+
+
+def check_launch(args: PretrainArguments, accelerator: Accelerator, model: torch.nn.Module) -> None:
+    """Refuse, or name, what Accelerate would do otherwise than asked without a word."""
+    check_one_job()
+    kind = accelerator.distributed_type
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        raise InputError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or DeepSpeed.")
+    if args.optimizer == "muon" and kind == "DEEPSPEED":
+        raise InputError("Muon needs whole matrices, which DeepSpeed flattens. Use FSDP2, or --optimizer adamw.")
+    if args.save_only_model or args.save_on_each_node:
+        raise InputError("save_only_model and save_on_each_node give checkpoints that cannot resume. Leave them out.")
+    fp16, environment = args.mixed_precision == "fp16", os.environ
+    warnings = {
+        "fp16 was asked for, but this device has none: training runs in fp32. On a CPU, use --bf16.": (
+            fp16 and accelerator.scaler is None and kind != "DEEPSPEED"
+        ),
+        "The launcher's config asks for fp16, but --bf16 wins.": (
+            args.bf16 and environment.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+        ),
+        "T5 models overflow in fp16, and the loss is likely to become NaN. Use --bf16 or fp32.": (
+            fp16 and "t5" in getattr(getattr(model, "config", None), "model_type", "")
+        ),
+        "FSDP was asked for, but this launch cannot shard: every process holds the whole model.": (
+            (args.fsdp or environment.get("ACCELERATE_USE_FSDP") == "true") and kind != "FSDP"
+        ),
+        "Several CPU processes seem to have been asked for, but only one was started, as happens with MULTI_CPU. "
+        "Use accelerate_configs/cpu2.yaml, torchrun or mpirun.": (
+            accelerator.num_processes == 1 and "KMP_AFFINITY" in environment and "MASTER_ADDR" in environment
+        ),
+        "The weights are in 16 bits, so small updates are rounded away and many weights never move. Load the model "
+        "with dtype=torch.float32, and use --bf16 for speed: from_pretrained keeps a checkpoint's bfloat16.": (
+            kind not in ("DEEPSPEED", "FSDP")
+            and any(one.requires_grad and one.dtype in (torch.bfloat16, torch.float16) for one in model.parameters())
+        ),
+        f"{args.n_gpu} GPUs are driven from one process, which is slow. Start with accelerate launch.": args.n_gpu > 1,
+    }
+    for message, applies in warnings.items():
+        if applies and rank() == 0:
+            logger.warning(message)
+
+
+def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = False) -> None:
+    """Whether the model can take what one of our collators makes. Unless `rows_fill` it, max_length is only a limit."""
+    if not isinstance(collator, TextCollator) or (config := config_of(model)) is None:
+        return
+    config = config.get_text_config(decoder=True) if sub_configs(config) else config
+    if len(collator.vocabulary) > config.vocab_size:
+        raise InputError(
+            f"The tokenizer has ids up to {len(collator.vocabulary) - 1:,}, beyond the model's vocabulary of "
+            f"{config.vocab_size:,}. Use the model's own tokenizer, or resize its embeddings."
+        )
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and "roberta" in config.model_type:  # Its positions start after the pad id.
+        positions -= config.pad_token_id + 1
+    if positions and collator.max_length > positions:
+        message = f"max_length is {collator.max_length}, but the model has {positions} positions. Lower it."
+        if rows_fill:
+            raise InputError(message)
+        logger.warning(message)
