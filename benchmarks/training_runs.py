@@ -14,8 +14,8 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.modeling.init import initialize, start_from_frequencies
-from hf_pretrain.runner.planning.estimate import first_batches
+from hf_pretrain.modeling.init import initialize, initialize_output_bias
+from hf_pretrain.training.loader import first_batches
 
 from .bench import QUIET, Stopwatch
 
@@ -115,7 +115,7 @@ def _train(
         rate, batch, shaped = run.baseline
         if shaped:
             initialize(model)
-            start_from_frequencies(model, first_batches(train, collator, 2048))
+            initialize_output_bias(model, first_batches(train, collator, 2048))
         settings = {"learning_rate": rate, "warmup_steps": 0.05, "adam_beta2": 0.98, "weight_decay": 0.01}
         length = {"per_device_train_batch_size": batch, "max_steps": run.rows // batch, "seed": run.seed}
         stock = TrainingArguments(folder, remove_unused_columns=False, **QUIET | precision | settings | length)

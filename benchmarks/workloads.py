@@ -19,7 +19,9 @@ from hf_pretrain.interfaces import Batch, CollateFn
 from hf_pretrain.metrics.flops import FlopCounter
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
 from hf_pretrain.modeling.facts import is_causal
-from hf_pretrain.runner.planning.estimate import Outlook, average_row
+from hf_pretrain.runner.planning.estimate import RunEstimate
+from hf_pretrain.training.plan import RunPlan
+from hf_pretrain.training.run import TrainingRun
 from hf_pretrain.runner.planning.machines import machine_for
 
 from .bench import QUIET
@@ -89,21 +91,21 @@ def run_steps(
         stream: hp.SampleStream,
         held_out: object,
     ) -> None:
-        args, seen = recipe.args, []
-        batch = args.train_batch_size, args.gradient_accumulation_steps
-        plan = Outlook(
-            model, args, machine_for(args), [], stream, average_row(stream, collator), *batch, args.max_steps
-        )
-        planned, flops = (plan.memory, plan.mfu), _flops_of(model)
+        run, args, seen = recipe.plan_run(model, collator, stream), recipe.args, []
+        machine = machine_for(args)
+        plan = RunPlan.of(args, machine.topology, None, None)
+        estimate, batch = RunEstimate(model, args, machine, plan, stream, collator), (plan.micro_batch, plan.accumulation)
+        planned, flops = (estimate.memory, estimate.mfu), _flops_of(model)
         with contextlib.suppress(_Done), contextlib.ExitStack() as stack:
-            trainer = _trainer(contender, model, args, collator, stream)
+            trainer = _trainer(contender, model, args, collator, stream, run)
             trainer.remove_callback(tf.PrinterCallback)
             trainer.add_callback(_Window(steps, meter, stack))
             step = trainer.training_step
             trainer.training_step = lambda model, inputs, *rest: seen.append(inputs) or step(model, inputs, *rest)
             trainer.train()
-        rows = [range(at, at + batch[0]) for at in range(steps.start * plan.rows, steps.stop * plan.rows, batch[0])]
-        job = flops([collator(stream.from_start().__getitems__(indices)) for indices in rows]) / ranks
+        starts = range(steps.start * plan.global_batch, steps.stop * plan.global_batch, batch[0])
+        rows = [range(at, at + batch[0]) for at in starts]
+        job = flops([collator(stream.__getitems__(indices)) for indices in rows]) / ranks
         own = flops(seen[steps.start * batch[1] :])
         results.append(Steps(f"{batch[0]} x {batch[1]}", own / len(steps), job / len(steps), *planned))
 
@@ -141,13 +143,14 @@ def _trainer(
     args: hp.RecipeArguments,
     collator: CollateFn,
     stream: hp.SampleStream,
+    run: TrainingRun,
 ) -> tf.Trainer:
     """The stock Trainer gets the same model, rows and micro-batch, and fused AdamW, which costs less than Muon."""
     if contender == "ours":
-        return hp.PretrainTrainer(model, args, collator, stream)
+        return hp.PretrainTrainer(model, args, collator, stream, run=run)
     same = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_steps", "bf16", "tf32")
     settings = QUIET | {name: getattr(args, name) for name in same} | {"torch_compile": contender != "stock"}
     settings |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False}
     settings |= {"logging_nan_inf_filter": False, "ddp_find_unused_parameters": False}
-    stream.num_samples = args.max_steps * args.global_batch_size
+    stream = stream.sliced(0, args.max_steps * args.global_batch_size)
     return tf.Trainer(model, tf.TrainingArguments(args.output_dir, **settings), collator, stream)

@@ -3,7 +3,7 @@
 from .callbacks.metrics import SmoothedMetricsCallback as SmoothedMetricsCallback
 from .callbacks.offset import CheckpointOffsetCallback as CheckpointOffsetCallback
 from .callbacks.preview import PreviewCallback as PreviewCallback
-from .checkpointing.manifest import latest_checkpoint as latest_checkpoint
+from .checkpointing.resume import latest_checkpoint as latest_checkpoint
 from .collators.bart import DataCollatorForBartDenoising as DataCollatorForBartDenoising
 from .collators.causal import DataCollatorForCausalLM as DataCollatorForCausalLM
 from .collators.denoising import DenoisingCollator as DenoisingCollator

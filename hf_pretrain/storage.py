@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ import xxhash
 from .errors import InputError
 
 PathLike = str | os.PathLike[str]
+# torch.save, safetensors and tokenizers raise no OSError. They report a full disk in these words.
+_DISK_FULL = re.compile(r"unexpected pos|file write failed|os error (27|28|122)|No space left")
 _held: set[Path] = set()
 
 
@@ -94,19 +97,21 @@ def check_format_version(path: Path, found: int, known: int) -> None:
 
 
 @contextlib.contextmanager
-def explain_write_errors(folder: Path, kept: str) -> Iterator[None]:
+def explain_write_errors(folder: Path, kept: str = "The last checkpoint is intact.") -> Iterator[None]:
     """Name a full or read-only disk as the cause. `kept` tells the user what has survived."""
     try:
         yield
-    except OSError as error:
-        in_cache = folder.is_relative_to(cache_folder())
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except InputError:
+        raise
+    except Exception as error:
+        in_cache, number = folder.is_relative_to(cache_folder()), getattr(error, "errno", None)
+        if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or _DISK_FULL.search(str(error)):
             kept += " It is the cache: set HF_PRETRAIN_CACHE to move it." * in_cache
             raise InputError(
-                f"The disk that holds {folder} is full ({error.strerror}). {kept} Free some space and run the same "
+                f"The disk that holds {folder} is full, or a quota is. {kept} Free some space and run the same "
                 "command again."
             ) from error
-        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        if number in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
             choose = "It is the cache: set HF_PRETRAIN_CACHE to" if in_cache else "Choose"
             raise InputError(f"Cannot write to {folder}: {error}. {choose} a folder that you can write to.") from error
         raise
@@ -118,7 +123,7 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
 
     If another process has the lock, wait for it. If `refusal` is given, raise an error with that message instead.
     """
-    # Not `filelock`: its `flock` does not see the `lockf` of a run that uses an earlier release.
+    # Not `filelock`: its `flock` and this `lockf` do not see each other, so two versions could share a run.
     path = path.resolve()
     if path in _held:  # Closing a second descriptor would release the lock.
         yield

@@ -19,6 +19,7 @@ def main() -> None:
         if not args.trains:
             recipe.evaluate(model, collator, held_out)
             return
+        run = recipe.plan_run(model, collator, stream)
         accelerator = Accelerator(
             cpu=args.use_cpu,
             mixed_precision=args.mixed_precision,
@@ -27,7 +28,7 @@ def main() -> None:
         )
 
         # The loop resumes, sets the learning rate, saves between steps, and ends early at a signal.
-        with ResumableLoop(accelerator, args, model, collator, stream) as loop:
+        with ResumableLoop(accelerator, args, model, collator, stream, run=run) as loop:
             recipe.start_loop(loop)
             for micro_batches in loop:
                 for batch in micro_batches:

@@ -39,6 +39,15 @@ def run_recipe(name, words):
     return 0
 
 
+def parse_settings(kind, words):
+    """The arguments of a new run, and their values."""
+    from hf_pretrain.runner.settings.flags import parse_flags
+    from hf_pretrain.runner.settings.resolve import Settings
+
+    settings = Settings(kind, parse_flags(kind, words))
+    return settings.args, settings.values
+
+
 def command(script, words, processes=1, config="cpu2"):
     launcher = ["--config_file", str(ROOT / "accelerate_configs" / f"{config}.yaml")] if processes > 1 else []
     return [

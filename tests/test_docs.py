@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from hf_pretrain import RecipeArguments
 from hf_pretrain.cli import build_parser
-from hf_pretrain.runner.settings.flags import parse_settings
+from .launching import parse_settings
 
 from .launching import ROOT
 from .parts import documents, from_hub, write_jsonl

@@ -1,30 +1,35 @@
 """Exact resume for the stock Trainer."""
 
 import copy
+from collections.abc import Sized
 from pathlib import Path
+from typing import cast
 
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
-from ..checkpointing.position import DataPosition, read_progress, steps_for
+from ..checkpointing.checkpoint import Checkpoint, stored_position
+from ..checkpointing.position import DataPosition, epoch_length, steps_for
 from ..checkpointing.weights import has_whole_weights, load_weights
 from ..compat.columns import ModelColumnsOnly
 from ..compat.modules import model_of
-from ..compat.stock_trainer import TrainerHooks, isolate_loader_seed
+from ..compat.stock_trainer import TrainerHooks, isolate_loader_seed, replace_dataset
 from ..data.sampling.stream import SampleStream
-from ..distributed.collectives import check_one_job, global_batch
+from ..distributed.collectives import check_one_job
+from ..distributed.topology import Topology
 from ..errors import InputError
 from ..interfaces import Json
 from .base import AttachedCallback
 
 
 class CheckpointOffsetCallback(AttachedCallback, ExportableState):
-    """Stores the samples and tokens consumed in each checkpoint, and on resume moves the `SampleStream` there.
+    """Stores the samples and tokens consumed in each checkpoint, and resumes the `SampleStream` from there.
 
         trainer = Trainer(model, args, collator, stream, callbacks=[CheckpointOffsetCallback()])
         trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
 
-    It turns the run into one long pass over the stream. For that it sets the stream's length, and gives the Trainer a
+    It turns the run into one long pass over the stream. For that it gives the Trainer a view of the stream, and a
     copy of the arguments with `max_steps` (from the epochs, if not given), `ignore_data_skip` and
     `train_sampling_strategy` set. Logging, saving and evaluating by epoch still happen after each pass over the data.
 
@@ -43,16 +48,22 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         if self.run is not None:
             return
         trainer = self.trainer
-        stream = _stream_of(trainer)
+        _stream_of(trainer)
         args = trainer.args = copy.copy(args)
         read_in_order(args)
         ModelColumnsOnly.install(trainer)
-        samples = args.num_train_epochs * stream.epoch_length if args.max_steps <= 0 else None
+        hooks, has_steps = TrainerHooks.of(trainer), args.max_steps > 0
 
-        def plan(checkpoint: Path | None) -> None:
-            if samples is not None:
-                args.max_steps = steps_for(samples, global_batch(args), read_progress(checkpoint))
-            stream.num_samples = args.max_steps * global_batch(args)
+        def plan(path: Path | None) -> None:
+            if not has_steps:
+                checkpoint = Checkpoint.open(path, verify=False) if path else None
+                rows = epoch_length(_stream_of(trainer), checkpoint.position if checkpoint else None)
+                hooks.planned_samples = args.num_train_epochs * rows
+                args.max_steps = steps_for(hooks.planned_samples, Topology.of(args).global_batch(args), checkpoint)
+
+        def whole_run() -> SampleStream:
+            stream = _stream_of(trainer)
+            return stream.sliced(stream.offset, args.max_steps * Topology.of(args).global_batch(args))
 
         def load_every_weight(checkpoint: Path) -> bool:
             """The stock resume skips the weights that are stored under other names than they have in memory."""
@@ -62,24 +73,27 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
             return ours
 
         plan(None)
-        hooks = TrainerHooks.of(trainer)
-        hooks.before_train, hooks.load_weights = plan, load_every_weight
+        hooks.before_train, hooks.train_dataset, hooks.load_weights = plan, whole_run, load_every_weight
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        stream, stored = _stream_of(self.trainer), self.stored_state(state).get("position")
-        _check_arguments(args, state, stream)
+        stream, loader = _stream_of(self.trainer), cast(DataLoader[object], kwargs["train_dataloader"])
+        stored = stored_position(self.stored_state(state).get("position"), state.global_step)
+        batch = Topology.of(args).global_batch(args)
+        _check_arguments(args, state.max_steps * batch, None if self.run else len(cast(Sized, loader.dataset)))
         if state.global_step:
             state.compute_steps(args, state.max_steps)  # The checkpoint's save_steps would win over the new ones.
         if self.run is not None:
             self.position = self.run.position
             return
         check_one_job()
-        isolate_loader_seed(kwargs["train_dataloader"])
         self.count_stock_steps()
-        self.position = DataPosition(stream, self.trainer.data_collator, global_batch(args), state.max_steps)
+        samples = TrainerHooks.of(self.trainer).planned_samples
+        self.position = DataPosition(stream, self.trainer.data_collator, batch, state.max_steps, samples)
         self.position.start(state.global_step, stored, self.skip_samples, self.accept_data_change)
+        replace_dataset(loader, self.position.stream.sliced(self.position.samples, state.max_steps * batch))
+        isolate_loader_seed(loader)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -89,7 +103,7 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         if self.run is None:
             position.advance(self.stock_stats.totals(state.global_step))
         control.should_log |= position.mixture_changed
-        length = position.stream.epoch_length
+        length = position.epoch_length
         state.epoch = position.samples / length
         if position.samples % length < position.global_batch and state.global_step < state.max_steps:
             control.should_log |= args.logging_strategy == "epoch"
@@ -120,13 +134,12 @@ def _stream_of(trainer: Trainer) -> SampleStream:
     return trainer.train_dataset
 
 
-def _check_arguments(args: TrainingArguments, state: TrainerState, stream: SampleStream) -> None:
+def _check_arguments(args: TrainingArguments, needed: int, length: int | None) -> None:
     """They are wrong if the callback was added, or they were changed, after the Trainer was made."""
-    needed = state.max_steps * global_batch(args)
     wrong = {
         "ignore_data_skip=True": not args.ignore_data_skip,
         "train_sampling_strategy='sequential'": args.train_sampling_strategy != "sequential",
-        f"SampleStream(num_samples={needed})": len(stream) < needed,
+        f"SampleStream(num_samples={needed})": length is not None and length < needed,
         "auto_find_batch_size=False": args.auto_find_batch_size,
         "split_batches=False": getattr(args.accelerator_config, "split_batches", False),
     }

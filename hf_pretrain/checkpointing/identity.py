@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..interfaces import Json
 from ..modeling.facts import config_of
 from ..storage import digest, read_json
-from .manifest import read_manifest
+from .checkpoint import Checkpoint
 
 _ADVICE = "Use the settings and the tokenizer that made it, or start a new run in another --output_dir."
 # These leave the meaning of the weights as it is, or are rewritten by transformers itself.
@@ -22,13 +22,13 @@ _FREE_FIELDS = frozenset(
 _FREE_WORDS = ("drop", "token_id", "output_", "checkpointing")
 
 
-def describe_training(model: torch.nn.Module, args: TrainingArguments, adapter: str) -> dict[str, str]:
-    """What a checkpoint's tensors depend on. `adapter` names the kind of loop: each lays out its files differently."""
+def describe_training(model: torch.nn.Module, args: TrainingArguments, writer: str) -> dict[str, str]:
+    """What a checkpoint's tensors depend on. `writer` is the Trainer or the loop: each has its own files."""
     shapes = [[name, list(full_shape(parameter))] for name, parameter in model.named_parameters()]
     facts = {"model": f"{len(shapes)} tensors ({digest(shapes)})", "optimizer": getattr(args, "optimizer", "adamw")}
     if has_group_rates(args):  # The optimizer then has other groups.
         facts["optimizer"] += " with rates for embedding and head"
-    return facts | {"optim": stock_optimizer_name(args), "writer": adapter}
+    return facts | {"optim": stock_optimizer_name(args), "writer": writer}
 
 
 def has_group_rates(args: TrainingArguments) -> bool:
@@ -41,14 +41,14 @@ def stock_optimizer_name(args: TrainingArguments) -> str:
     return "adamw" if name in ("adamw_torch", "adamw_torch_fused") else name
 
 
-def check_same_training(checkpoint: Path, model: torch.nn.Module, facts: dict[str, str]) -> None:
+def check_same_training(checkpoint: Checkpoint, model: torch.nn.Module, identity: dict[str, str]) -> None:
     """Refuse a checkpoint of another architecture, optimizer or kind of loop."""
-    if changes := _config_changes(checkpoint, model):
-        raise InputError(f"{checkpoint} has another model: {'; '.join(changes)}. {_ADVICE}")
-    stored = read_manifest(checkpoint) or {"optimizer": "adamw"}  # The stock Trainer's.
-    for name, value in facts.items():
-        if stored.get(name, value) != value:
-            raise InputError(f"{checkpoint} has another {name}: {stored[name]}, where this run has {value}. {_ADVICE}")
+    path = checkpoint.path
+    if changes := _config_changes(path, model):
+        raise InputError(f"{path} has another model: {'; '.join(changes)}. {_ADVICE}")
+    for name, stored in checkpoint.identity.items():
+        if stored != identity[name]:
+            raise InputError(f"{path} has another {name}: {stored}, where this run has {identity[name]}. {_ADVICE}")
 
 
 def _config_changes(checkpoint: Path, model: torch.nn.Module) -> list[str]:

@@ -1,7 +1,7 @@
 """Save a run's checkpoints, back them up to the Hub, and delete old ones."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..distributed.collectives import rank
@@ -19,14 +19,14 @@ class CheckpointManager:
         folder: The run's folder.
         limit: How many checkpoints to keep. None keeps all.
         facts: What each checkpoint's manifest says about the run.
-        keep_step: A step whose checkpoint is never deleted.
+        keep_steps: The steps whose checkpoints are not deleted.
         backup: Uploads each checkpoint. Only rank 0 has one.
     """
 
     def __init__(
-        self, folder: Path, limit: int | None, facts: Json, keep_step: int | None, backup: Backup | None
+        self, folder: Path, limit: int | None, facts: Json, keep_steps: Collection[int | None], backup: Backup | None
     ) -> None:
-        self.folder, self.limit, self.facts, self.keep_step, self._backup = folder, limit, facts, keep_step, backup
+        self.folder, self.limit, self.facts, self.keep_steps, self._backup = folder, limit, facts, keep_steps, backup
         self._best_step: int | None = None
 
     def save(self, step: int, write: Callable[[Path], None], best_step: int | None = None) -> None:
@@ -45,5 +45,5 @@ class CheckpointManager:
             self._rotate()
 
     def _rotate(self) -> None:
-        keep = {f"checkpoint-{step}" for step in (self.keep_step, self._best_step)}
+        keep = {f"checkpoint-{step}" for step in (*self.keep_steps, self._best_step)}
         rotate(self.folder, self.limit, keep | (self._backup.in_use() if self._backup else set()))

@@ -1,37 +1,24 @@
-"""Decide whether a checkpoint is valid."""
+"""A checkpoint's files: their names, and whether they are all there and intact."""
 
-import hashlib
-import logging
 import re
 import zipfile
 from pathlib import Path
 
 import safetensors
-import xxhash
 
 from ..compat.trainer import PICKLED_ARGUMENTS
+from ..errors import InputError
 from ..interfaces import Json
-from ..storage import PathLike, check_format_version, digest, read_json
+from ..storage import check_format_version, checksum, digest, read_json
 
-logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
+TRAINER_STATE = "trainer_state.json"
+SETTINGS = "settings.json"  # It lies beside the checkpoints, and has the full local paths.
 
 
-def latest_checkpoint(output_dir: PathLike) -> str | None:
-    """The newest valid checkpoint in `output_dir`, or None.
-
-        trainer = Trainer(model, args, collator, stream, callbacks=[CheckpointOffsetCallback()])
-        trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
-
-    It warns about each corrupt checkpoint that it skips.
-    """
-    for folder in reversed(checkpoints_in(Path(output_dir)).values()):
-        if (damage := find_damage(folder)) is None:
-            return str(folder)
-        logger.warning("Skipping %s: %s.", folder, damage)
-    return None
+class DamagedCheckpoint(InputError):
+    """The message is only the damage. The caller adds the checkpoint's name, and what to do."""
 
 
 def checkpoints_in(output_dir: Path) -> dict[int, Path]:
@@ -40,36 +27,45 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name.partition("-")[2]), path) for path in found if path.is_dir()))
 
 
-def read_manifest(checkpoint: Path) -> Json:
+def read_manifest(folder: Path) -> Json:
     """Empty for a checkpoint of the stock Trainer."""
-    return read_json(checkpoint / MANIFEST) if (checkpoint / MANIFEST).exists() else {}
-
-
-def find_damage(folder: Path, *, checksums: bool = True) -> str | None:
-    """What is wrong with a checkpoint, or None."""
     if not (folder / MANIFEST).exists():
-        return _stock_damage(folder) if (folder / PICKLED_ARGUMENTS).exists() else f"{MANIFEST} is missing"
+        return {}
     try:
         manifest = read_json(folder / MANIFEST)
         version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError):
-        return f"{MANIFEST} is damaged"
+        raise DamagedCheckpoint(f"{MANIFEST} is damaged") from None
     check_format_version(folder, version, FORMAT_VERSION)
     if manifest.pop("digest", None) != digest(manifest):
-        return f"{MANIFEST} is damaged"
-    for name, expected in manifest["files"].items():
+        raise DamagedCheckpoint(f"{MANIFEST} is damaged")
+    return manifest
+
+
+def read_settings(path: Path) -> Json:
+    try:
+        return read_json(path) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it, and give the data's flags again.") from error
+
+
+def check_files(folder: Path, manifest: Json, *, checksums: bool = True) -> None:
+    if not manifest and not (folder / PICKLED_ARGUMENTS).exists():
+        raise DamagedCheckpoint(f"{MANIFEST} is missing")
+    if not manifest and (damage := _stock_damage(folder)):
+        raise DamagedCheckpoint(damage)
+    for name, expected in manifest.get("files", {}).items():
         if not (folder / name).is_file():
-            return f"{name} is missing"
+            raise DamagedCheckpoint(f"{name} is missing")
         if (size := (folder / name).stat().st_size) != expected["bytes"]:
-            return f"{name} has {size:,} bytes of {expected['bytes']:,}"
+            raise DamagedCheckpoint(f"{name} has {size:,} bytes of {expected['bytes']:,}")
         if checksums and checksum(folder / name) != expected["xxh3_128"]:
-            return f"{name} fails its checksum"
-    return None
+            raise DamagedCheckpoint(f"{name} fails its checksum")
 
 
 def _stock_damage(folder: Path) -> str | None:
     """The stock Trainer writes no checksums, so look for each part and for the end of each file."""
-    parts = ["trainer_state.json", "*model*", "optimizer*", "scheduler.pt", "rng_state*.pth"]
+    parts = [TRAINER_STATE, "*model*", "optimizer*", "scheduler.pt", "rng_state*.pth"]
     if any(folder.glob("global_step*")):  # DeepSpeed keeps the optimizer and the schedule in there.
         parts = parts[:1]
     if missing := next((part for part in parts if not any(folder.glob(part))), None):
@@ -93,8 +89,3 @@ def _stock_damage(folder: Path) -> str | None:
         except (ValueError, OSError, zipfile.BadZipFile, safetensors.SafetensorError):
             return f"{path.name} is truncated or damaged"
     return None
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -1,4 +1,4 @@
-"""Store how far each corpus has been read, so that it goes on from there under any later mixture."""
+"""Store how far each corpus has been read, so that it continues from there under any later mixture."""
 
 import logging
 from fractions import Fraction
@@ -28,9 +28,8 @@ class MixtureState:
         self._absent: list[Json] = []  # Corpora that the run has had, and may get back.
         self._segment_start: int | None = None
 
-    def restore(self, position: Json) -> None:
-        """Go on from a checkpoint's stored `position`."""
-        stored, samples = position.get("mixture") or _of_format_1(position["fingerprint"]), position["samples"]
+    def restore(self, stored: Json, samples: int) -> None:
+        """Replace `stream` by a view that continues from the `stored` state, at position `samples`."""
         corpora, self.history = stored["corpora"], list(stored["history"])
         active = [corpus for corpus in corpora if "share" in corpus]
         mixture = Mixture([Fraction(corpus["share"]) for corpus in active])
@@ -54,7 +53,7 @@ class MixtureState:
         self._segment_start = segment.start
         if orders != [corpus["order"] for corpus in active]:
             segment = Segment(samples, self.stream.mixture_at(samples), tuple(given.get(one, 0) for one in orders))
-        self.stream.continue_from(samples, segment, orders)
+        self.stream = self.stream.resumed(samples, segment, orders)
 
     def note_step(self, step: int, sample: int) -> bool:
         """Add the mixture of this step to `history` if it is a new one. Returns whether the mixture has changed."""
@@ -90,13 +89,3 @@ class MixtureState:
                     found[number] = old
         fresh = iter(range(len(corpora), len(corpora) + len(found)))
         return [next(fresh) if corpus is None else corpus["order"] for corpus in found]
-
-
-def _of_format_1(fingerprint: Json) -> Json:
-    """It had one mixture from the first sample on, which its fingerprint describes."""
-    corpora = []
-    for order, share in enumerate(fingerprint["weights"]):
-        prefix = f"dataset {order + 1} "
-        own = {name.removeprefix(prefix): value for name, value in fingerprint.items() if name.startswith(prefix)}
-        corpora.append({"fingerprint": own, "order": order, "share": share, "before": 0})
-    return {"start": 0, "corpora": corpora, "history": []}

@@ -1,10 +1,8 @@
-"""How far a run has come through its data, and the checks that guard going on from there."""
+"""How far a run has read its data, and the checks before it continues from there."""
 
 import json
 import logging
 import math
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -14,49 +12,46 @@ from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.step_stats import field_of
-from ..storage import read_json
+from .checkpoint import Checkpoint
+from .metadata import StoredPosition
 from .mixture_state import MixtureState
 
 logger = logging.getLogger(__name__)
 
-TRAINER_STATE = "trainer_state.json"
+
+def epoch_length(stream: SampleStream, stored: StoredPosition | None) -> int:
+    return stream.full_length if stored and stored.counts_unused_corpora else stream.epoch_length
 
 
-class Progress(NamedTuple):
-    """A checkpoint's step, and the stored state of its `DataPosition` and its `SmoothedMetrics`."""
-
-    step: int
-    position: Json | None
-    metrics: Json
-
-
-def read_progress(checkpoint: Path | None) -> Progress:
-    """The plain loop stores these at the top of `trainer_state.json`, and a Trainer under its callbacks' names."""
-    state = read_json(checkpoint / TRAINER_STATE) if checkpoint and (checkpoint / TRAINER_STATE).exists() else {}
-    if "position" in state:
-        totals = {"tokens": state["position"]["tokens"], "seconds": state["seconds_trained"]}  # All of format 1's.
-        return Progress(state["global_step"], state["position"], state.get("metrics", {"totals": totals}))
-    callbacks = [entry for entry in state.get("stateful_callbacks", {}).values() if isinstance(entry, dict)]
-    position = next((entry["position"] for entry in callbacks if "position" in entry), None)
-    metrics = next((entry for entry in callbacks if {"steps", "totals"} <= entry.keys()), {})
-    return Progress(state.get("global_step", 0), position, metrics)
-
-
-def steps_for(samples: float, global_batch: int, progress: Progress) -> int:
+def steps_for(samples: float, global_batch: int, checkpoint: Checkpoint | None) -> int:
     """The step at which a run has trained on `samples`, whatever its global batch was before."""
-    trained = progress.step * global_batch if progress.position is None else progress.position["trained"]
-    return progress.step + max(math.ceil((samples - trained) / global_batch), 0)
+    step = checkpoint.step if checkpoint else 0
+    trained = checkpoint.position.trained if checkpoint and checkpoint.position else step * global_batch
+    return step + max(math.ceil((samples - trained) / global_batch), 0)
 
 
 class DataPosition:
-    """`samples` is the stream position of the next step. Between steps it is all that a resume needs."""
+    """Counts a run's samples. Between steps, those counts are all that a resume needs.
 
-    def __init__(self, stream: SampleStream, collator: object, global_batch: int, max_steps: int) -> None:
-        self.stream, self.global_batch, self.max_steps = stream, global_batch, max_steps
-        stream.forget_run()
+    Args:
+        planned_samples: The run's length, if it is given in tokens or epochs.
+
+    Attributes:
+        samples: The stream position of the next step.
+    """
+
+    def __init__(
+        self,
+        stream: SampleStream,
+        collator: object,
+        global_batch: int,
+        max_steps: int,
+        planned_samples: float | None = None,
+    ) -> None:
+        self.global_batch, self.max_steps, self._planned_samples = global_batch, max_steps, planned_samples
         self.mixture = MixtureState(stream)
         self.mixture_changed = False  # In the last step.
-        self.samples, self.trained, self.skipped = stream.origin, 0, 0
+        self.samples, self.trained, self.skipped = stream.offset, 0, 0
         self.tokens: int | torch.Tensor = 0  # A tensor while training, so that counting does not wait for the device.
         collator = collator.collator if isinstance(collator, ModelColumnsOnly) else collator
         collator = getattr(collator, "collator", collator)  # A user's wrapper.
@@ -66,22 +61,32 @@ class DataPosition:
         }
         self.fingerprint = json.loads(json.dumps(named | {"collator": type(collator).__name__}, default=str))
 
-    def start(self, step: int, stored: Json | None, skip_samples: int, accept_data_change: bool) -> None:
-        """Move the stream to where the checkpoint of `step` stopped. `stored` is None if it holds no position."""
+    @property
+    def stream(self) -> SampleStream:
+        """A view of the samples that are left to train on."""
+        return self.mixture.stream.sliced(self.samples, max(self.max_steps - self._step, 0) * self.global_batch)
+
+    def start(self, step: int, stored: StoredPosition | None, skip_samples: int, accept_data_change: bool) -> None:
+        """Continue where the checkpoint of `step` stopped. `stored` is None if it holds no position."""
+        self._step, self._first_batch = step, stored.first_batch if stored else self.global_batch
+        self.epoch_length = epoch_length(self.mixture.stream, stored)
         if step:
             self._restore(stored, step, accept_data_change)
         self._skip_to_total(skip_samples)
-        self.stream.offset, self._step = self.samples, step
+        end_of_run = self.samples + (self.max_steps - step) * self.global_batch
+        self.mixture.stream = self.mixture.stream.staged(self._stage_position, end_of_run)
+        if stored is not None:
+            self.mixture.restore(stored.mixture, stored.samples)
 
-        def to_position(point: float, unit: str) -> int:
-            if point > 1 and unit == "samples":
-                return int(point)
-            at_step = round(point * self.max_steps) if point <= 1 else int(point)
-            return self.samples + (at_step - step) * self.global_batch
-
-        self.stream.plan_stages(to_position, self.samples + (self.max_steps - step) * self.global_batch)
-        if step and stored is not None:
-            self.mixture.restore(stored)
+    def _stage_position(self, point: float, unit: str) -> int:
+        """The sample at which a stage starts or ends. A `point` up to 1 is a fraction of the run."""
+        if point > 1 and unit == "samples":
+            return int(point)
+        if point <= 1 and self._planned_samples and (batch := self._first_batch):
+            # A length in tokens or epochs fixes the data, so a later change of the batch must not move a stage.
+            return self.samples - self.trained + round(point * math.ceil(self._planned_samples / batch)) * batch
+        at_step = round(point * self.max_steps) if point <= 1 else int(point)
+        return self.samples + (at_step - self._step) * self.global_batch
 
     def stage_metrics(self) -> dict[str, float]:
         """Keys for a log line, once the mixture has changed."""
@@ -101,36 +106,38 @@ class DataPosition:
         return range(self.samples - self.global_batch, self.samples)
 
     def state(self) -> Json:
-        return {
-            "samples": self.samples,
-            "tokens": int(self.tokens),
-            "trained": self.trained,
-            "skipped": self.skipped,
-            "max_steps": self.max_steps,
-            "global_batch": self.global_batch,
-            "fingerprint": self.fingerprint,
-            "mixture": self.mixture.state(self.samples),
-        }
+        return StoredPosition(
+            samples=self.samples,
+            tokens=int(self.tokens),
+            trained=self.trained,
+            skipped=self.skipped,
+            max_steps=self.max_steps,
+            global_batch=self.global_batch,
+            fingerprint=self.fingerprint,
+            mixture=self.mixture.state(self.samples),
+            first_batch=self._first_batch,
+            counts_unused_corpora=self.epoch_length != self.mixture.stream.epoch_length,
+        )._asdict()
 
-    def _restore(self, stored: Json | None, step: int, accept_data_change: bool) -> None:
+    def _restore(self, stored: StoredPosition | None, step: int, accept_data_change: bool) -> None:
         if stored is None:
             self.samples = self.trained = step * self.global_batch
             _warn(
-                f"The checkpoint holds no data offset. Going on at sample {self.samples:,}: step {step:,} times the "
+                f"The checkpoint holds no data offset. Continuing at sample {self.samples:,}: step {step:,} times the "
                 f"global batch of {self.global_batch}, which is right only if that batch has not changed."
             )
             return
-        self._check_fingerprint(stored["fingerprint"], accept_data_change)
-        self.samples, self.trained, self.skipped = stored["samples"], stored["trained"], stored["skipped"]
-        self.tokens = stored["tokens"]
-        if stored["global_batch"] != self.global_batch:
-            left, before = max(self.max_steps - step, 0), max(stored["max_steps"] - step, 0)
+        self._check_fingerprint(stored.fingerprint, accept_data_change)
+        self.samples, self.tokens = stored.samples, stored.tokens
+        self.trained, self.skipped = stored.trained, stored.skipped
+        if stored.global_batch != self.global_batch:
+            left, before = max(self.max_steps - step, 0), max(stored.max_steps - step, 0)
             _warn(
-                f"The global batch changed from {stored['global_batch']} to {self.global_batch}. The data goes on at "
-                f"sample {self.samples:,}. The schedule counts steps: it goes on at step {step:,} of "
-                f"{self.max_steps:,} (was {stored['max_steps']:,}) with the same peak rate, and the steps left cover "
+                f"The global batch changed from {stored.global_batch} to {self.global_batch}. The data continues at "
+                f"sample {self.samples:,}. The schedule counts steps: it continues at step {step:,} of "
+                f"{self.max_steps:,} (was {stored.max_steps:,}) with the same peak rate. The remaining steps cover "
                 f"{left * self.global_batch:,} samples, where they would have covered "
-                f"{before * stored['global_batch']:,}."
+                f"{before * stored.global_batch:,}."
             )
 
     def _skip_to_total(self, total: int) -> None:

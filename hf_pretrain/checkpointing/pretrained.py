@@ -11,7 +11,9 @@ from ..interfaces import ModelLoader
 from ..modeling.adapters import ADAPTER_CONFIG
 from ..modeling.facts import wants_hub_kernels
 from ..storage import read_json
-from .weights import SHARDS, load_weights
+from .manifest import SETTINGS, read_settings
+from .stored_tensors import SHARDS
+from .weights import load_weights
 
 
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
@@ -71,6 +73,6 @@ def load_pretrained(
 
 def _base_of(adapter: Path) -> str:
     """An adapter names a local base model only by the last part of its path. Its run's settings have the rest."""
-    name, settings = read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"], adapter.parent / "settings.json"
-    path = read_json(settings).get("model_name_or_path") if settings.exists() else None
+    name = read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
+    path = read_settings(adapter.parent / SETTINGS).get("model_name_or_path")
     return path if path and Path(path).resolve().name == name else name

@@ -1,18 +1,19 @@
 """Make a checkpoint appear whole or not at all, and delete old ones."""
 
+import contextlib
 import itertools
 import logging
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from .. import __version__
 from ..compat.trainer import STAGING
 from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import digest, is_visible, remove, sync, write_json
-from .disk import explain_save_errors
-from .manifest import FORMAT_VERSION, MANIFEST, checkpoints_in, checksum, find_damage
+from ..storage import checksum, digest, explain_write_errors, is_visible, remove, sync, write_json
+from .manifest import FORMAT_VERSION, MANIFEST, DamagedCheckpoint, check_files, checkpoints_in, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], 
     final = output_dir / f"checkpoint-{step}"
     draft = output_dir / STAGING / final.name
 
-    guarded = explain_save_errors(output_dir)
+    guarded = explain_write_errors(output_dir)
 
     def begin() -> None:
         remove(draft.parent)
@@ -44,7 +45,8 @@ def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], 
         files = dict(sorted(item for part in listed for item in part.items()))
         if not files:
             raise RuntimeError(f"Nothing was written into {draft}.")
-        manifest = {"format_version": FORMAT_VERSION, "step": step, **facts, "files": files}
+        manifest: Json = {"format_version": FORMAT_VERSION, "package_version": __version__, "step": step}
+        manifest |= facts | {"files": files}
         write_json(draft / MANIFEST, manifest | {"digest": digest(manifest)})
         for later, folder in checkpoints_in(output_dir).items():
             if later >= step:
@@ -86,7 +88,9 @@ def rotate(output_dir: Path, limit: int | None, keep: Collection[str]) -> None:
     valid = 0
     for folder in reversed(checkpoints_in(output_dir).values()) if limit else ():
         if valid < (limit or 0):
-            valid += find_damage(folder, checksums=False) is None
+            with contextlib.suppress(DamagedCheckpoint):
+                check_files(folder, read_manifest(folder), checksums=False)
+                valid += 1
         elif folder.name not in keep:
             trash = output_dir / ".deleting"
             remove(trash)

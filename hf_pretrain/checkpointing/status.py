@@ -8,7 +8,7 @@ from typing import Literal
 
 from ..storage import write_json
 
-_KILLED = "The process ended without a word: it was killed, ran out of memory, or the disk is full."
+_KILLED = "The process ended without a status: it was killed, ran out of memory, or the disk is full."
 _OTHER_RANK = ".failed-on-another-rank"
 _WATCH = 'trap "" TERM USR1; read -r _ || mv -f "$0" "$2" || mv -f "$1" "$2"'
 
@@ -53,6 +53,11 @@ class StatusFile:
             self.write("failed", reason)
         except OSError:
             self._spare.replace(self._path)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether no run has used the folder before."""
+        return self._previous is None
 
     @property
     def was_finished(self) -> bool:

@@ -6,7 +6,6 @@ writes its own rows into `shards/`, as safetensors, and `optimizer.pt` holds onl
 
 import contextlib
 import copy
-import warnings
 from pathlib import Path
 
 import torch
@@ -31,21 +30,21 @@ from ..modeling.tensors import (
     tied_groups,
     to_main,
 )
-from .disk import explain_save_errors
-from .layout import Storage
+from ..storage import explain_write_errors
+from .layout import CheckpointLayout
+from .stored_tensors import SHARDS, load_shards, read_tensors
 
 OPTIMIZER = "optimizer.pt"
-SHARDS = "shards"
 
 
 def save_weights(
-    model: torch.nn.Module, folder: Path, storage: Storage, gathered: dict[str, torch.Tensor] | None = None
+    model: torch.nn.Module, folder: Path, layout: CheckpointLayout, gathered: dict[str, torch.Tensor] | None = None
 ) -> None:
     """Write the whole model, or its adapter, the same on every back end. Every rank must call this.
 
     Under FSDP1 the caller has to give the `gathered` weights.
     """
-    deepspeed, adapter = storage.layout == "deepspeed", has_adapter(model)
+    deepspeed, adapter = layout.kind == "deepspeed", has_adapter(model)
     weights = full_state_dict(model, deepspeed=deepspeed, trainable_only=adapter) if gathered is None else gathered
 
     def write() -> None:
@@ -62,14 +61,14 @@ def save_weights(
                 config.dtype = torch.float32  # save_pretrained has noted that of the 16-bit working copy.
             config.save_pretrained(folder)
 
-    on_main(explain_save_errors(folder)(write))
+    on_main(explain_write_errors(folder)(write))
 
 
-def save_merged(model: torch.nn.Module, folder: Path, storage: Storage) -> None:
+def save_merged(model: torch.nn.Module, folder: Path, layout: CheckpointLayout) -> None:
     """Write a stock model with the adapter merged in, and the adapter in `adapter/`. Every rank must call this."""
-    save_weights(model, folder / "adapter", storage)
-    weights = full_state_dict(model, deepspeed=storage.layout == "deepspeed")
-    on_main(explain_save_errors(folder)(lambda: merged_copy(model, weights).save_pretrained(folder)))
+    save_weights(model, folder / "adapter", layout)
+    weights = full_state_dict(model, deepspeed=layout.kind == "deepspeed")
+    on_main(explain_write_errors(folder)(lambda: merged_copy(model, weights).save_pretrained(folder)))
 
 
 def save_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
@@ -79,7 +78,7 @@ def save_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
         index: {key: to_main(value) if isinstance(value, DTensor) else value for key, value in state.items()}
         for index, state in sorted(stored["state"].items())
     }
-    on_main(explain_save_errors(folder)(lambda: torch.save(stored, folder / OPTIMIZER)))
+    on_main(explain_write_errors(folder)(lambda: torch.save(stored, folder / OPTIMIZER)))
 
 
 def save_shards(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
@@ -105,7 +104,7 @@ def save_shards(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder
 def load_weights(model: torch.nn.Module, folder: Path, device: torch.device) -> None:
     """Every rank must call this."""
     if (folder / SHARDS).is_dir():
-        _load_shards(_named_shards(model), folder)
+        load_shards(_named_shards(model), dcp.HuggingFaceStorageReader(str(folder / SHARDS)))
     elif has_adapter(model) and (folder / ADAPTER_WEIGHTS).exists():
         reshard(model)
         stored = load_file(folder / ADAPTER_WEIGHTS)
@@ -134,12 +133,12 @@ def load_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
                 per_weight = value.ndim and value.shape == parameters[index].shape
                 state[key] = assign(torch.empty_like(parameters[index]), value) if per_weight else value.clone()
     if (folder / SHARDS).is_dir():
-        tensors = {}
-        for name in dcp.HuggingFaceStorageReader(str(folder / SHARDS)).read_metadata().state_dict_metadata:
+        tensors, reader = {}, dcp.HuggingFaceStorageReader(str(folder / SHARDS))
+        for name in reader.read_metadata().state_dict_metadata:
             kind, index, key = [*name.split(".", 2), ""][:3]
             if kind == "optimizer":
                 tensors[name] = stored["state"][int(index)][key] = torch.empty_like(parameters[int(index)])
-        _load_shards(tensors, folder)
+        load_shards(tensors, reader)
     optimizer.load_state_dict(stored)
 
 
@@ -159,18 +158,13 @@ def _named_shards(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {f"model.{names[0]}": tensor.detach() for names, tensor in groups}
 
 
-def _load_shards(tensors: dict[str, torch.Tensor], folder: Path) -> None:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That no process group is used.
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder / SHARDS)), no_dist=True)
-
-
 def _read_weights(model: torch.nn.Module, folder: Path) -> dict[str, torch.Tensor]:
     """The stored weights, memory-mapped, under the names that they have in `model`.
 
     `save_pretrained` writes a model's published layout, such as BERT's `LayerNorm.gamma` or Mixtral's separate
     experts, and only `from_pretrained` converts it back.
     """
-    weights = {name: value for path in folder.glob("model*.safetensors") for name, value in load_file(path).items()}
+    weights = dict(read_tensors(folder))
     missing = [names[0] for names, _ in tied_groups(model) if weights.keys().isdisjoint(names)]
     if missing and isinstance(model, PreTrainedModel):
         widest = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)

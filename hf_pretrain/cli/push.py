@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from ..checkpointing.checkpoint import Checkpoint
 from ..errors import InputError
 from ..hub.card import write_card
 from ..hub.repo import HubError, Repo
@@ -17,9 +18,9 @@ def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if not (folder / "README.md").exists():  # A checkpoint has no card, and must stay as it is.
             for path in folder.iterdir():
-                if path.name != "loss.png":
+                if path.name not in ("loss.png", "eval_results.json"):
                     Path(scratch, path.name).symlink_to(path)
-            write_card(folder := Path(scratch))
+            write_card(Checkpoint.open(folder := Path(scratch), verify=False))
         try:
             print(repo.publish(folder, None))
         except HubError as error:

@@ -6,8 +6,10 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import DeepSpeedPlugin
 from torch.distributed.tensor import DTensor
 from transformers import TrainingArguments
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
@@ -45,6 +47,14 @@ def gathered(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
             stack.enter_context(deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0))
         yield
+
+
+def refill_config(args: TrainingArguments) -> None:
+    """A `--deepspeed` file's "auto" values are filled in when the arguments are made. Do that again, after a change."""
+    if args.deepspeed:
+        config = args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(args.deepspeed)
+        config.trainer_config_process(args)
+        args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=config)
 
 
 def honour_zero3_init_flag(args: TrainingArguments) -> contextlib.AbstractContextManager[None]:

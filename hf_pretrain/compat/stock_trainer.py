@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import torch
 from transformers import Trainer
@@ -19,6 +20,8 @@ class TrainerHooks:
     Attributes:
         before_train: Gets the checkpoint that `train()` will resume from. `on_train_begin` comes too late to change
             the number of steps.
+        planned_samples: The run's length, if it is given in epochs.
+        train_dataset: Gives the dataset for the training loader. The Trainer's own attribute stays the user's.
         after_fetch: Gets the seconds that a step's batches took to arrive.
         after_micro_batch: By name. Each gets a micro-batch and its loss.
         before_log: May add keys. Those added in `on_log` would reach neither `log_history` nor the trackers.
@@ -33,6 +36,8 @@ class TrainerHooks:
 
     def __init__(self, trainer: Trainer) -> None:
         self.before_train: Callable[[Path | None], None] = lambda checkpoint: None
+        self.planned_samples: float | None = None
+        self.train_dataset: Callable[[], object] = lambda: trainer.train_dataset
         self.after_fetch: Callable[[float], None] = lambda seconds: None
         self.after_micro_batch: dict[str, Callable[[Batch, torch.Tensor], None]] = {}
         self.before_log: Callable[[dict[str, float]], None] = lambda logs: None
@@ -40,6 +45,7 @@ class TrainerHooks:
         self._trainer = trainer
         wrappers: dict[str, Callable[..., object]] = {
             "train": self._train,
+            "get_train_dataloader": self._loader,
             "get_batch_samples": self._fetch,
             "training_step": self._step,
             "log": self._log,
@@ -57,6 +63,10 @@ class TrainerHooks:
         folder = get_last_checkpoint(self._trainer.args.output_dir) if wanted is True else wanted
         self.before_train(Path(folder) if folder else None)
         return train(resume_from_checkpoint, *args, **kwargs)
+
+    def _loader(self, make: Callable[[], object]) -> object:
+        with mock.patch.object(self._trainer, "train_dataset", self.train_dataset()):
+            return make()
 
     def _fetch(self, fetch: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         start = time.perf_counter()
@@ -84,6 +94,11 @@ class TrainerHooks:
     def _load_best(self, load: Callable[[], None]) -> None:
         if not self.load_weights(Path(str(self._trainer.state.best_model_checkpoint))):
             load()
+
+
+def replace_dataset(loader: object, dataset: object) -> None:
+    """The Trainer makes its loader before a callback learns where the run resumes."""
+    vars(getattr(loader, "base_dataloader", loader))["dataset"] = dataset
 
 
 def isolate_loader_seed(loader: object) -> None:

@@ -11,9 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch.distributed as dist
-from accelerate import Accelerator
 from accelerate.utils import gather_object
-from transformers import TrainingArguments
 
 from ..errors import InputError
 from ..storage import digest
@@ -130,17 +128,3 @@ def _wait_for_main() -> None:
     if store := _store():
         store.wait([key := f"hf_pretrain/go/{rank()}"], datetime.timedelta(days=7))
         store.delete_key(key)
-
-
-def backend_of(accelerator: Accelerator) -> str:
-    """One of single, ddp, fsdp1, fsdp2, and zero0 to zero3 (DeepSpeed)."""
-    if accelerator.distributed_type == "DEEPSPEED":
-        return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
-    if accelerator.distributed_type == "FSDP":
-        return "fsdp2" if accelerator.is_fsdp2 else "fsdp1"
-    return "ddp" if accelerator.num_processes > 1 else "single"
-
-
-def global_batch(args: TrainingArguments) -> int:
-    """Samples in a step, over all ranks and micro-batches."""
-    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size

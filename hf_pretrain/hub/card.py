@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +12,13 @@ from tokenizers import Tokenizer
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.curves import PER_CORPUS, corpus_names, draw, read_history
 from ..metrics.results import results_table
-from ..storage import digest, read_json, write_json
+from ..storage import atomic, digest, read_json, write_json
 from ..text.display import printable
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
+
+    from ..checkpointing.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -46,19 +48,28 @@ print(InputMethod.from_pretrained(model_id).candidates("nihao"))"""
 
 
 def write_card(
-    folder: Path,
+    saved: "Checkpoint",
     args: "TrainingArguments | None" = None,
     collator: object = None,
     data: Sequence[str] = (),
-    notes: Json | None = None,
+    results: Mapping[str, float] | None = None,
 ) -> None:
-    """Write `README.md` and `loss.png` from the model, the state and the results in `folder`.
+    """Write `eval_results.json`, `loss.png` and `README.md` beside the `saved` model. An edited card is kept.
 
-    `data` has no paths. `notes` are those that a checkpoint's manifest has.
+    `data` has no paths. `results` are by default those of the last evaluation.
     """
-    config = read_json(folder / "config.json")
-    history = read_history(folder)
-    state, results = _optional(folder / "trainer_state.json"), _optional(folder / "eval_results.json")
+    folder, position = saved.path, saved.position
+    config, history = read_json(folder / "config.json"), read_history(folder)
+    results = results or next((line for line in reversed(history) if "eval_loss" in line), {})
+    if results := {name: value for name, value in results.items() if name.startswith("eval_")}:
+        write_json(folder / "eval_results.json", results)
+    has_curves = any("loss" in line or "eval_loss" in line for line in history)
+    if has_curves:
+        draw({"run": history}, folder / "loss.png")
+    if _is_edited(folder / "README.md"):
+        logger.warning("Keeping %s, which may be your own work. Delete it to get a current card.", folder / "README.md")
+        return
+
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     task, usage = _usage(architecture, config, folder)
     header = ModelCardData(library_name="transformers", pipeline_tag=task, tags=["hf_pretrain"])
@@ -67,64 +78,48 @@ def write_card(
     lines += [f"Pre-trained with hf_pretrain{f' on {objective}' if objective else ''}.", ""]
     lines += ["## Usage", "", "```python", usage, "```", ""]
 
-    position = (
-        state.get("position")
-        or state.get("stateful_callbacks", {}).get("CheckpointOffsetCallback", {}).get("position")
-        or {}
-    )
     start = getattr(args, "model_name_or_path", None)
     facts = {
         "Data": ", ".join([*data[:20], *[f"and {len(data) - 20} more"] * (len(data) > 20)]),
         "Started from": start and (Path(start).resolve().name if Path(start).exists() else start),
-        "Steps": state.get("global_step"),
-        "Tokens seen": position.get("tokens"),
-        "Samples per step": position.get("global_batch"),
+        "Steps": saved.step or None,
+        "Tokens seen": position and position.tokens,
+        "Samples per step": position and position.global_batch,
     }
     settings = {name: getattr(args, name, None) for name in _SETTINGS.split()}
     if getattr(args, "use_peft", False):
         settings |= {name: getattr(args, name) for name in ("lora_r", "lora_alpha", "lora_dropout")}
     settings |= collator.settings() if isinstance(collator, HasNoiseSettings) else {}
-    scores = {name.removeprefix("eval_"): value for name, value in results.items() if name.startswith("eval_")}
+    scores = {name.removeprefix("eval_"): value for name, value in results.items()}
     scores = {name: value for name, value in scores.items() if not name.endswith(("runtime", "per_second"))}
     corpora = corpus_names(results)
     scores = {
         k: v for k, v in scores.items() if not any(k == f"{name}_{key}" for name in corpora for key in PER_CORPUS)
     }
-    lines += _table("Training", facts) + _stages(position.get("mixture", {}).get("history", []))
+    lines += _table("Training", facts) + _stages(position.mixture["history"] if position else [])
     lines += _table("Results on held-out text", scores)
     if corpora:
         lines += _markdown(results_table(history, results))
-    overlap = (notes or _optional(folder / "checkpoint.json")).get("corpora", {}).get("overlap", {})
+    overlap = saved.metadata.corpora.get("overlap", {})
     shares = {name: f"{share:.1%}" for name, share in overlap.items()}
     lines += _table("Evaluation text that also occurs in the training data", shares)
-    if any("loss" in line or "eval_loss" in line for line in history):
-        draw({"run": history}, folder / "loss.png")
+    if has_curves:
         lines += ["![Loss and accuracy during training](loss.png)", ""]
     card = "\n".join(lines + _table("Settings", settings))
-    (folder / "README.md").write_text(card + _signature(card), encoding="utf-8")
+    with atomic(folder / "README.md") as draft:  # Half a card would be taken for the user's.
+        draft.write_text(card + _signature(card), encoding="utf-8")
 
 
-def refresh_card(folder: Path, args: "TrainingArguments", collator: object, notes: Json) -> None:
-    """Write the card anew, with the latest evaluation, unless the user has written or edited the one that is there."""
-    path = folder / "README.md"
-    if path.exists():
-        content = path.read_text(encoding="utf-8", errors="replace")
-        card = content.rpartition("\n<!-- ")[0]
-        if content != card + _signature(card):
-            logger.warning("Keeping %s, which may be your own work. Delete it to get a current card.", path)
-            return
-    evaluations = [line for line in read_history(folder) if "eval_loss" in line]
-    if evaluations:
-        write_json(folder / "eval_results.json", {k: v for k, v in evaluations[-1].items() if k.startswith("eval_")})
-    write_card(folder, args, collator, notes=notes)
+def _is_edited(path: Path) -> bool:
+    if not path.exists():
+        return False
+    content = path.read_text(encoding="utf-8", errors="replace")
+    card = content.rpartition("\n<!-- ")[0]
+    return content != card + _signature(card)
 
 
 def _signature(card: str) -> str:
     return f"\n<!-- Written by hf_pretrain, and replaced at each push unless edited: {digest(card)} -->\n"
-
-
-def _optional(path: Path) -> Json:
-    return read_json(path) if path.exists() else {}
 
 
 def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, str]:

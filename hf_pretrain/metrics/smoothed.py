@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from transformers import TrainingArguments
 
-from ..distributed.collectives import gather, global_batch, rank
+from ..distributed.collectives import gather, rank
+from ..distributed.topology import Topology
 from ..interfaces import Json
 from .flops import FlopCounter
 from .gpus import peak_tflops
@@ -98,7 +99,7 @@ class SmoothedMetrics:
             logger.warning(
                 "Loss spike at step %d: %.3f, where the recent median is %.3f. If the run does not recover, resume "
                 "from an earlier checkpoint with --skip_samples (a step is %d samples).",
-                *(number, loss, median, global_batch(self.args)),
+                *(number, loss, median, Topology.of(self.args).global_batch(self.args)),
             )
 
     def _quality(self) -> dict[str, float]:

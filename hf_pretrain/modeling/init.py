@@ -1,5 +1,6 @@
-"""Start fresh weights by their role. The model stays a stock one: only its first values differ."""
+"""Initialise each fresh weight by its role. The model stays a stock one: only its initial values differ."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -17,8 +18,13 @@ _BLOCK_OUTPUT = re.compile(
 )
 _UNTIED_EMBEDDING_STD, _UNTIED_HEAD_STD = 0.8, 1e-3
 _LONGEST_PERIOD = 100
-_POSITION_GAIN = 1.5  # Against the tokens. With less, the first updates drown the positions.
+_POSITION_GAIN = 1.5  # Against the tokens. With less, the first updates outweigh the positions.
 _QUERY_GAIN = 2.7
+
+
+def init_std(width: int) -> float:
+    """The stock 0.02 suits a width of 768. A narrower model that starts so small learns to ignore its encoder."""
+    return round(math.sqrt(2 / (5 * width)), 4)
 
 
 @torch.no_grad()
@@ -60,20 +66,20 @@ def _start_as_copier(attention: torch.nn.Module) -> None:
     """BART's target is mostly a copy of its source, and from random weights it takes long to find that out.
 
     With keys equal to queries, a position attends to the source near itself. With an output that undoes the values, it
-    passes on the token there. Trockman and Kolter (2023) start self-attention in a like way.
+    passes on the token there. Trockman and Kolter (2023) start self-attention in a similar way.
     """
     query, key, value, output = (attention.get_parameter(f"{name}_proj.weight") for name in ("q", "k", "v", "out"))
     with gathered([query, key, value, output]):
         width = query.shape[1]
-        head_width = getattr(attention, "head_dim", width)  # A query's product with itself grows with its root.
+        head_width = getattr(attention, "head_dim", width)  # A query's product with itself grows with the square root.
         key.copy_(query.normal_(0, _QUERY_GAIN / head_width**0.25 / width**0.5))
         value.copy_(torch.nn.init.orthogonal_(torch.empty(value.shape)))
         output.copy_(value.T)
 
 
 @torch.no_grad()
-def start_from_frequencies(model: PreTrainedModel, batches: Iterable[Batch]) -> None:
-    """If the head has a bias, make it predict how often each label occurs in `batches`."""
+def initialize_output_bias(model: torch.nn.Module, batches: Iterable[Batch]) -> None:
+    """If the head has a bias that is still 0, set it from the frequencies of the labels in `batches`."""
     head = output_head(model)
     bias = (
         model.get_buffer("final_logits_bias")[0] if hasattr(model, "final_logits_bias") else getattr(head, "bias", None)
@@ -82,5 +88,6 @@ def start_from_frequencies(model: PreTrainedModel, batches: Iterable[Batch]) -> 
         return
     labels = torch.cat([batch["labels"][batch["labels"] != IGNORE_INDEX] for batch in batches])
     with gathered([bias]):
-        counts = torch.bincount(labels, minlength=len(bias)) + 0.5
-        bias.copy_(counts.log() - counts.log().mean())
+        if not bias.any():
+            counts = torch.bincount(labels, minlength=len(bias)) + 0.5
+            bias.copy_(counts.log() - counts.log().mean())

@@ -9,15 +9,15 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..compat.deepspeed import honour_zero3_init_flag
 from ..errors import InputError
-from ..runner.settings.arguments import RecipeArguments
 from .facts import is_causal
 from .tensors import tied_groups
 
 
-def add_lora(model: PreTrainedModel, args: RecipeArguments, new_token_ids: Sequence[int]) -> PreTrainedModel:
-    """Wrap `model`. The wrapper passes attributes on to it, so it can be used as the model."""
+def add_lora(
+    model: PreTrainedModel, name: str, r: int, alpha: int, dropout: float, targets: list[str] | None, new_ids: range
+) -> PreTrainedModel:
+    """Wrap `model`, which was loaded from `name`. The wrapper forwards attributes, so it serves as the model."""
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -26,21 +26,19 @@ def add_lora(model: PreTrainedModel, args: RecipeArguments, new_token_ids: Seque
         raise InputError("--use_peft is for the text recipes. Train the pinyin model without it.")
     config = LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if is_causal(model) else None,
-        r=args.lora_r,
-        lora_alpha=args.lora_alpha,
-        lora_dropout=args.lora_dropout,
-        target_modules=_targets(model, args.lora_target_modules),
+        r=r,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=_targets(model, targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_token_rows(model, new_token_ids),
+        trainable_token_indices=_token_rows(model, new_ids),
     )
     try:
-        with honour_zero3_init_flag(args):
-            wrapped = get_peft_model(model, config)
+        wrapped = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
             f"Cannot add LoRA: {' '.join(str(error).split())[:300]} Check --lora_target_modules."
         ) from error
-    name = str(args.model_name_or_path)
     if os.path.exists(name):  # Checkpoints may be uploaded. settings.json has the whole path.
         wrapped.peft_config["default"].base_model_name_or_path = Path(name).resolve().name
     return cast(PreTrainedModel, wrapped)

@@ -1,7 +1,6 @@
 """Start a model under FSDP2 without any rank holding all of it in memory."""
 
 import copy
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +16,7 @@ from ..compat.deepspeed import honour_zero3_init_flag
 from ..compat.fsdp import apply_fsdp2
 from ..compat.versions import enable_activation_checkpointing
 from ..distributed.collectives import on_main, rank, world_size
+from ..distributed.topology import Topology
 from .tensors import assign_from_main, parameters_on_disk
 
 Facts = TypeVar("Facts")
@@ -30,7 +30,7 @@ def build_model(
     Under FSDP2 only rank 0 does, with the weights in scratch files in `output_dir`. The other ranks get a model whose
     weights are never written, and so take no memory, until `shard` sends them their part.
     """
-    if not _wants_fsdp2(args):
+    if Topology.of(args).backend != "fsdp2" or world_size() == 1:
         with honour_zero3_init_flag(args):
             return build()
     built: list[PreTrainedModel] = []
@@ -76,16 +76,3 @@ def keep_gradients_sharded(model: torch.nn.Module) -> None:
     """Undo `no_sync` under FSDP2, where it would leave the whole model's gradients on every rank."""
     if isinstance(model, FSDPModule):
         model.set_requires_gradient_sync(True)
-
-
-def wants_ddp(args: TrainingArguments) -> bool:
-    sharded = args.fsdp or args.deepspeed_plugin or os.environ.get("ACCELERATE_USE_FSDP") == "true"
-    return world_size() > 1 and not sharded
-
-
-def _wants_fsdp2(args: TrainingArguments) -> bool:
-    if world_size() == 1 or args.distributed_state.distributed_type == "MULTI_CPU":  # Accelerate would give DDP.
-        return False
-    if args.fsdp_plugin_args is not None:
-        return int(args.fsdp_plugin_args.get("fsdp_version", 1)) == 2
-    return os.environ.get("ACCELERATE_USE_FSDP") == "true" and os.environ.get("FSDP_VERSION") == "2"

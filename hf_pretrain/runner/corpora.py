@@ -11,6 +11,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from ..checkpointing.metadata import Switches
 from ..data.corpus.token_corpus import TokenCorpus, holds_tokens, open_corpus
 from ..data.prepare.preparation import Preparation
 from ..data.report.survey import report_from_ids, stored_report
@@ -43,26 +44,27 @@ def python_documentation() -> Iterable[str]:
 
 
 def named_sources(
-    args: RecipeArguments, built_in: Callable[[], Iterable[str]], record: Json, is_legacy: bool
+    args: RecipeArguments, built_in: Callable[[], Iterable[str]], record: Json, switches: Switches
 ) -> tuple[dict[str, Source], dict[str, Source]]:
     """The training and the validation data, by the names in their metrics.
 
     Each input is a corpus. Many inputs, as from a shell's glob, are joined: the text as one, the tokens as one.
-    `record` has what a resumed run chose before, and gets what is chosen now.
+    `record` holds a resumed run's earlier choices, and is updated with today's.
     """
     inputs: list[Input] = [*(args.train_file or []), *HubDataset.from_flags(args)]
     validation: list[Input] = [*(args.validation_file or [])]
     if not inputs and not args.trains and not validation:
         raise InputError("There is nothing to evaluate on. Give --validation_file.")
     if not inputs and args.trains:
-        logger.info("No --train_file or --dataset_name was given: training on built-in text.")
+        logger.info("No --train_file or --dataset_name was given, so the built-in text is used.")
         inputs = [_write_built_in(built_in)]
-    for_training, for_validation = _selections(validation, is_legacy)
+    for_training, for_validation = _selections(validation, literal=not switches.inspects_inputs)
     weighted = args.train_weights or args.temperature != 1 or args.stages or getattr(args, "languages", None)
-    if not weighted and not is_legacy:
+    if not weighted and switches.inspects_inputs:
         inputs = _without_repeats(inputs, for_training)
-    joins = is_legacy or args.max_documents or len(inputs) > _MOST_CORPORA or any(map(_is_tiny, inputs))
-    record["separate"] = bool(weighted or len(inputs) < 2 or record.get("separate", not joins))
+    joins = args.max_documents or len(inputs) > _MOST_CORPORA or any(map(_is_tiny, inputs))
+    separates = record.get("separate", switches.separates_corpora and not joins)
+    record["separate"] = bool(weighted or len(inputs) < 2 or separates)
 
     separate = inputs if record["separate"] else []
     joined = (
@@ -78,11 +80,11 @@ def named_sources(
     return joined | training, {name: open_sources([one], args, for_validation)[0] for name, one in named}
 
 
-def _selections(validation: Sequence[Input], is_legacy: bool) -> tuple[Selection, Selection]:
+def _selections(validation: Sequence[Input], literal: bool) -> tuple[Selection, Selection]:
     """Of a folder or a glob, training takes the train split without the validation files."""
-    held_out = Selection("validation", legacy=is_legacy)
+    held_out = Selection("validation", legacy=literal)
     files = (path for name in validation if not isinstance(name, HubDataset) for path in files_of(name, held_out))
-    return Selection(without={path.resolve() for path in files}, legacy=is_legacy), held_out
+    return Selection(without={path.resolve() for path in files}, legacy=literal), held_out
 
 
 def _without_repeats(inputs: Sequence[Input], selection: Selection) -> list[Input]:

@@ -24,7 +24,7 @@ _OVERLAP_TO_WARN = 0.1
 def choose_splits(
     corpora: Mapping[str, TokenCorpus], shares: Mapping[str, float], separator: int | None, record: Json | None
 ) -> dict[str, Split]:
-    """`record` has the splits that a resumed run began with, and gets all. A run of the first release has none."""
+    """`record` holds a resumed run's splits, and is updated. If it is None, copies stay in the training data."""
     if record is None:
         return {
             name: Split(hold_out(one, shares[name], separator)[1] if shares[name] else [])

@@ -15,9 +15,10 @@ from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
 from ..storage import atomic
 from ..text.display import tolerate_any_console
 from ..training.run import TrainingRun
-from .planning.estimate import CorpusUse, Outlook, average_row
-from .planning.machines import Machine
+from .planning.estimate import CorpusUse, RunEstimate, size_of
+from .planning.machines import machine_for
 from .settings.arguments import RecipeArguments
+from .settings.resolve import Arguments, Settings, field_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def logging_to(output_dir: Path | None) -> Iterator[None]:
 
 
 def note_in_file(message: str) -> None:
-    """For what the console gets in another way."""
+    """Write to `train.log` only. The console gets this message in another way."""
     for handler in logging.getLogger("hf_pretrain").handlers:
         if isinstance(handler, logging.FileHandler):
             handler.handle(logging.LogRecord("hf_pretrain", logging.ERROR, "", 0, message, None, None))
@@ -81,9 +82,8 @@ class _Formatter(logging.Formatter):
 
 def start_history(output_dir: Path, history: History) -> None:
     """Begin with the checkpoint's lines, which drops those of steps that a kill undid."""
-    if rank() == 0:
-        with atomic(output_dir / HISTORY) as draft:
-            draft.write_text("".join(json.dumps(line) + "\n" for line in history))
+    with atomic(output_dir / HISTORY) as draft:
+        draft.write_text("".join(json.dumps(line) + "\n" for line in history))
 
 
 def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
@@ -103,32 +103,44 @@ def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
             file.write(json.dumps(line) + "\n")
 
 
-def announce(run: TrainingRun, args: RecipeArguments, sources: Sequence[str], machine: Machine) -> None:
-    """The first lines of a run: its plan, and where it stands."""
-    plan, stream = run.plan, run.stream
-    assert stream is not None
-    passes = stream.passes(stream.offset + max(plan.max_steps - run.step, 0) * plan.global_batch)
-    corpora = [
-        CorpusUse(name, f"{dataset.num_tokens:,} tokens in {len(dataset):,} rows", count)
-        for name, dataset, count in zip(sources, stream.datasets, passes, strict=True)
-    ]
-    batch = run.args.train_batch_size, run.args.gradient_accumulation_steps
-    row = average_row(stream, run.collator)
-    Outlook(run.model, args, machine, corpora, stream, row, *batch, plan.max_steps, run.step).log()
+def log_stored_settings(settings: Settings[Arguments]) -> None:
+    """Those that differ from the defaults, and that have an effect."""
+    kind, unused = type(settings.args), settings.args.unused_settings
+    usual = (
+        field_defaults(kind)
+        | kind.defaults(settings.given)
+        | {"per_device_eval_batch_size": settings.args.train_batch_size}
+    )
+    stored = (f"--{k} {value}" for k, value in settings.stored.items() if value != usual.get(k) and k not in unused)
+    if shown := "  ".join(stored):
+        logger.info("Settings from the checkpoint: %s", shown)
+
+
+def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str]]) -> None:
+    """The first lines of a run: its plan, and where it stands. `files` are those of each corpus."""
+    plan, position, processes = run.plan, run.position, run.topology.data_size
+    assert position is not None and run.stream is not None
+    stream = position.stream
+    names = [", ".join(own[:3]) for own in files] if len(files) == len(stream.names) else stream.names
+    corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
+    machine = machine_for(args)._replace(topology=run.topology)
+    RunEstimate(run.model, args, machine, plan, run.stream, run.collator, run.step, run.compiles_blocks).log([*corpora])
     if args.global_batch_size not in (None, plan.global_batch):
         message = "%d rows do not divide among %d processes, so a step has %d."
-        logger.warning(message, args.global_batch_size, args.world_size, plan.global_batch)
-    for segment in stream.schedule.segments if len(stream.schedule.segments) > 1 else []:
+        logger.warning(message, args.global_batch_size, processes, plan.global_batch)
+
+    stages = [(past["step"], past["shares"]) for past in position.mixture.history]
+    for segment in stream.schedule.segments[bool(stages) :]:  # A resumed run's first segment is in its history.
         step = max(run.step + (segment.start - stream.offset) // plan.global_batch, 0) + 1
-        shares = (
-            f"{name} {float(share):.0%}" for name, share in zip(stream.names, segment.mixture.shares, strict=True)
-        )
-        logger.info("Mixture from step %d: %s.", step, ", ".join(shares))
+        stages.append((step, dict(zip(stream.names, map(float, segment.mixture.shares), strict=True))))
+    for step, shares in stages if len(stages) > 1 else []:
+        logger.info("Mixture from step %d: %s.", step, ", ".join(f"{name} {shares[name]:.0%}" for name in shares))
+
     if run.step >= plan.max_steps:
         logger.info("The run finished at step %d: no step is left to train.", run.step)
-        return
-    numbers = plan.max_steps - run.step, plan.max_steps, plan.global_batch, args.world_size
-    logger.info("%d steps ahead, of %d, with %d rows each, on %d process(es).", *numbers)
+    else:
+        numbers = run.step + 1, plan.max_steps, plan.global_batch, processes, "es" * (processes > 1)
+        logger.info("Training steps %d to %d: %d rows a step, %d process%s.", *numbers)
 
 
 class RunLogCallback(TrainerCallback):

@@ -1,8 +1,9 @@
-"""The three starts of a model: from nothing, from an architecture, from weights."""
+"""Build a model from a size, a config or pretrained weights."""
 
-import json
-import re
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -10,132 +11,145 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..arithmetic import ceil_div
+from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.pretrained import load_config, load_pretrained
-from ..compat.deepspeed import without_zero3_init
+from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
 from ..errors import InputError, first_line
 from ..interfaces import Json, ModelLoader
+from ..modeling.config import apply_overrides, fit_to_tokenizer, set_dropout
 from ..modeling.init import initialize
+from ..modeling.lora import add_lora
+from ..modeling.sharding import build_model
 from ..modeling.token_ids import sub_configs
+from ..modeling.vocabulary import add_rows, embedding_rows
 from ..storage import read_json
-from ..text.tokenization.vocabulary import first_id
+from ..text.tokenization.tokenizers import load_tokenizer
+from ..text.tokenization.vocabulary import Vocabulary
 from .origin import weights_digest
-from .settings.arguments import RecipeArguments, init_std
+from .settings.arguments import RecipeArguments
 
-_DROPOUTS = (
-    "dropout dropout_rate attention_dropout activation_dropout hidden_dropout hidden_dropout_prob "
-    "attention_probs_dropout_prob attn_pdrop embd_pdrop resid_pdrop embedding_dropout mlp_dropout"
-)
+logger = logging.getLogger(__name__)
+
+_MODEL_FLAGS = ("attn_implementation", "config_overrides")
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
 
-def load_model(
-    args: RecipeArguments,
-    auto_class: ModelLoader,
-    tokenizer: PreTrainedTokenizerBase,
-    own_config: Callable[[], PreTrainedConfig],
-    checkpoint: Path | None,
-    empty: bool = False,
-) -> tuple[PreTrainedModel, str | None]:
-    """The model, and a digest of its weights if they were loaded. An `empty` one has only shapes."""
-    name = args.model_name_or_path or args.config_name
-    options: Json = {"attn_implementation": args.attn_implementation} if args.attn_implementation else {}
-    if empty and args.plan_gpus:  # Its kernels need not be installed here.
-        options.clear()
-    if auto_class.__name__.startswith("Auto"):  # False, and not None, which would ask at the terminal.
-        options["trust_remote_code"] = args.trust_remote_code
-    try:
-        config = load_config(name, args.trust_remote_code) if name else own_config()
-        for part in (config, *sub_configs(config)):
-            for field in _DROPOUTS.split():
-                if args.dropout is not None and hasattr(part, field):
-                    setattr(part, field, args.dropout)
-        _override(config, args.config_overrides)
-        if args.model_name_or_path and not empty:
-            model, missing = load_pretrained(auto_class, args.model_name_or_path, config, options)
-            return model, weights_digest(model, skipped=missing)
-        if not args.model_name_or_path:
-            _fit_to_tokenizer(config, tokenizer, _vocabulary_rows(args, tokenizer, checkpoint))
-            _override(config, args.config_overrides)  # The init follows an overridden width, and can be overridden too.
-        if empty:
-            for part in (config, *sub_configs(config)) if args.model_name_or_path else ():
-                part.vocab_size = max(getattr(part, "vocab_size", 0), len(tokenizer))
+@dataclasses.dataclass(frozen=True)
+class ModelBuilder:
+    """`own_config` gives the architecture if the flags name none."""
+
+    args: RecipeArguments
+    auto_class: ModelLoader
+    tokenizer: PreTrainedTokenizerBase
+    own_config: Callable[[], PreTrainedConfig]
+    checkpoint: Checkpoint | None
+
+    def build(self) -> tuple[PreTrainedModel, str | None]:
+        """The model to train, and a digest of its weights if they were loaded. A dry run gets only its shapes."""
+        args = self.args
+        model, (weights, new_ids) = (self.empty(), (None, range(0))) if args.dry_run else build_model(self._full, args)
+        if args.use_peft:
+            lora = args.lora_r, args.lora_alpha, args.lora_dropout, args.lora_target_modules
+            with honour_zero3_init_flag(args):
+                model = add_lora(model, str(args.model_name_or_path), *lora, new_ids)
+        return model, weights
+
+    def empty(self) -> PreTrainedModel:
+        """On the meta device."""
+        with self._explain_errors():
+            config, options = self._config(), self._options()
+            if self.args.plan_gpus:  # Its kernels need not be installed here.
+                options.pop("attn_implementation", None)
+            for part in (config, *sub_configs(config)) if self.args.model_name_or_path else ():
+                part.vocab_size = max(getattr(part, "vocab_size", 0), len(self.tokenizer))
             with without_zero3_init(), torch.device("meta"), torch.random.fork_rng([]):
-                return auto_class.from_config(config, dtype=torch.float32, **options), None
-        model = auto_class.from_config(config, dtype=torch.float32, **options)
-        if args.init == "shaped" and checkpoint is None:
-            initialize(model)
-        return model, None
-    except InputError:
-        raise
-    except (OSError, ValueError, ImportError, RuntimeError, StrictDataclassError) as error:
-        given = [f"--{flag}" for flag in ("attn_implementation", "config_overrides") if getattr(args, flag)]
-        advice = (
-            f"Check {' and '.join(given)}." if given else "Give a Hub id or a folder of a model that suits this recipe."
-        )
-        reason = first_line(error.__cause__ or error if isinstance(error, StrictDataclassError) else error)
-        raise InputError(
-            f"Cannot load {name or 'the model'!r} with {auto_class.__name__}: {reason} {advice}"
-        ) from error
+                return self.auto_class.from_config(config, dtype=torch.float32, **options)
 
+    def _full(self) -> tuple[PreTrainedModel, tuple[str | None, range]]:
+        args = self.args
+        with self._explain_errors():
+            if not args.model_name_or_path:
+                model = self.auto_class.from_config(self._config(), dtype=torch.float32, **self._options())
+                if args.init == "shaped" and self.checkpoint is None:
+                    initialize(model)
+                return model, (None, range(0))
+            model, missing = load_pretrained(self.auto_class, args.model_name_or_path, self._config(), self._options())
+        return model, (weights_digest(model, skipped=missing), grow_embeddings(model, self.tokenizer, args))
 
-def _override(config: PreTrainedConfig, overrides: str | None) -> None:
-    """`a=1,b.c=false`, as in transformers' examples. Their parser cannot set a field that is None, a list or nested."""
-    for entry in re.split(r",\s*(?=[\w.]+=)", overrides) if overrides else []:
-        path, equals, word = (part.strip() for part in entry.partition("="))
-        *parents, name = path.split(".")
-        target: object = config
-        for parent in parents:
-            target = target.get(parent) if isinstance(target, dict) else getattr(target, parent, None)
-        if not equals or not (isinstance(target, dict) or hasattr(target, name)):
-            raise InputError(f"--config_overrides has {entry!r}, and the config has no such field. Give name=value,...")
+    def _config(self) -> PreTrainedConfig:
+        args, name = self.args, self.args.model_name_or_path or self.args.config_name
+        config = load_config(name, args.trust_remote_code) if name else self.own_config()
+        if args.dropout is not None:
+            set_dropout(config, args.dropout)
+        apply_overrides(config, args.config_overrides)
+        if not args.model_name_or_path:
+            fit_to_tokenizer(config, self.tokenizer, self._vocabulary_rows())
+            apply_overrides(config, args.config_overrides)  # The init follows the new width, and may be overridden too.
+        return config
+
+    def _options(self) -> Json:
+        options: Json = {"attn_implementation": name} if (name := self.args.attn_implementation) else {}
+        if self.auto_class.__name__.startswith("Auto"):  # False, and not None, which would ask at the terminal.
+            options["trust_remote_code"] = self.args.trust_remote_code
+        return options
+
+    def _vocabulary_rows(self) -> int:
+        """Tensor cores want a multiple of 64. A checkpoint keeps its size on any device."""
+        size, rounded = len(self.tokenizer), ceil_div(len(self.tokenizer), 64) * 64
+        if self.checkpoint and (path := self.checkpoint.path / "config.json").exists():
+            return rounded if read_json(path).get("vocab_size") == rounded else size
+        return rounded if self.args.device.type == "cuda" or self.args.plan_gpus else size
+
+    @contextlib.contextmanager
+    def _explain_errors(self) -> Iterator[None]:
         try:
-            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(word, word))
-        except ValueError:
-            value = word
-        if isinstance(target, dict):
-            target[name] = value
-            continue
-        current = getattr(target, name)
-        if isinstance(current, int | float) and isinstance(value, str):
-            raise InputError(f"--config_overrides sets {path} to {word!r}. Give a value of the same kind as {current}.")
-        if name == "num_hidden_layers" and isinstance(value, int):
-            _resize_layer_lists(target, current, value)
-        setattr(target, name, float(value) if isinstance(current, float) and value is not None else value)
-    if overrides:
-        config.validate()
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError, ImportError, RuntimeError, StrictDataclassError) as error:
+            name = self.args.model_name_or_path or self.args.config_name or "the model"
+            given = " and ".join(f"--{flag}" for flag in _MODEL_FLAGS if getattr(self.args, flag))
+            advice = f"Check {given}." if given else "Give a Hub id or a folder of a model that suits this recipe."
+            reason = first_line(error.__cause__ or error if isinstance(error, StrictDataclassError) else error)
+            raise InputError(f"Cannot load {name!r} with {self.auto_class.__name__}: {reason} {advice}") from error
 
 
-def _resize_layer_lists(config: object, old: int, new: int) -> None:
-    """Fields such as `layer_types` have one entry for each layer. More layers repeat their pattern."""
-    for name, values in vars(config).items():
-        if "layer" in name and isinstance(values, list) and len(values) == old > 0:
-            period = next(size for size in range(1, old + 1) if values[size:] == values[: old - size])
-            setattr(config, name, [values[layer % period] for layer in range(new)])
+def grow_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: RecipeArguments) -> range:
+    """Add rows for the tokens that the model does not know. Returns their ids, which may be former padding rows."""
+    vocabulary, rows = Vocabulary.of(tokenizer), embedding_rows(model)
+    extended = args.extend_vocab or args.add_unknown_characters
+    own = _vocabulary_of(args.model_name_or_path, args) if args.tokenizer_name or extended else vocabulary
+    if own is None:
+        own = (extended and _vocabulary_of(args.tokenizer_name, args)) or vocabulary
+        if len(own) > rows:
+            message = "%s has no tokenizer to compare with. The first %s tokens are taken to be the ones that it knows."
+            logger.warning(message, args.model_name_or_path, f"{rows:,}")
+    if not args.resume_from_checkpoint:  # A stored run keeps the tokenizer that it began with.
+        _check_same_ids(own, vocabulary, rows, args)
+    new = range(min(len(own), rows), len(vocabulary))
+    if new:
+        add_rows(model, vocabulary, new.start)
+        logger.info("The model has %s new tokens. Each starts from the pieces that it replaces.", f"{len(new):,}")
+    return new
 
 
-def _vocabulary_rows(args: RecipeArguments, tokenizer: PreTrainedTokenizerBase, checkpoint: Path | None) -> int:
-    """Tensor cores want a multiple of 64. A checkpoint keeps its size on any device."""
-    rounded = ceil_div(len(tokenizer), 64) * 64
-    if checkpoint is not None and (checkpoint / "config.json").exists():
-        return rounded if read_json(checkpoint / "config.json").get("vocab_size") == rounded else len(tokenizer)
-    return rounded if args.device.type == "cuda" or args.plan_gpus else len(tokenizer)
+def _vocabulary_of(name: str | None, args: RecipeArguments) -> Vocabulary | None:
+    """None if `name` has no tokenizer that we can read."""
+    if not name or (Path(name).is_dir() and not any(any(Path(name).glob(files)) for files in _TOKENIZER_FILES)):
+        return None
+    try:
+        return Vocabulary(load_tokenizer(name, args.trust_remote_code))
+    except InputError:
+        return None
 
 
-def _fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, rows: int) -> None:
-    """Fresh weights: the tokenizer's ids, and an init that suits the width. T5 scales its own.
-
-    A config needs valid ids to build a model. `token_ids.py` has the last word on them, once there is a collator.
-    """
-    start, end = (
-        first_id(tokenizer.bos_token_id, tokenizer.cls_token_id),
-        first_id(tokenizer.eos_token_id, tokenizer.sep_token_id),
-    )
-    pad = first_id(tokenizer.pad_token_id, end) if config.is_encoder_decoder else tokenizer.pad_token_id
-    parts = [config, *sub_configs(config)]
-    width = next(part.hidden_size for part in parts if hasattr(part, "hidden_size"))
-    optional = {"cls_token_id": start, "sep_token_id": end, "forced_eos_token_id": end, "forced_bos_token_id": None}
-    for part in parts:
-        part.update({"vocab_size": rows, "pad_token_id": pad, "bos_token_id": start, "eos_token_id": end})
-        values = optional | dict.fromkeys(["init_std", "initializer_range"], init_std(width))
-        part.update({field: value for field, value in values.items() if hasattr(part, field)})
-    if config.is_encoder_decoder:
-        config.decoder_start_token_id = pad if "t5" in config.model_type else end
+def _check_same_ids(own: Vocabulary, given: Vocabulary, rows: int, args: RecipeArguments) -> None:
+    pairs = enumerate(zip(own.tokens[:rows], given.tokens, strict=False))
+    if changed := [index for index, (before, now) in pairs if before and before != now]:
+        first = changed[0]
+        beyond = f" It also has ids beyond the model's vocabulary of {rows:,}." if len(given) > rows else ""
+        raise InputError(
+            f"The tokenizer {args.tokenizer_name} changes {len(changed):,} of the ids that {args.model_name_or_path} "
+            f"was trained with: id {first} was {own.tokens[first]!r} and is {given.tokens[first]!r}.{beyond} Leave out "
+            "--tokenizer_name, and use --extend_vocab to add tokens. For fresh weights, use --config_name."
+        )

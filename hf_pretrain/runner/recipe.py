@@ -1,14 +1,14 @@
-"""The object that a recipe script is written around."""
+"""The object that a recipe script is written around. Its methods are the steps of a start, in order."""
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import gc
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from types import TracebackType
-from typing import Generic, Literal, Self, TypedDict, cast
+from typing import Generic, Literal, Self, TypedDict
 
 import torch
 import transformers
@@ -16,50 +16,49 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..arithmetic import ceil_div
 from ..callbacks.preview import PreviewCallback
-from ..checkpointing.disk import explain_save_errors
-from ..checkpointing.manifest import checkpoints_in, read_manifest
-from ..checkpointing.position import TRAINER_STATE
+from ..checkpointing.manifest import SETTINGS, TRAINER_STATE
+from ..checkpointing.metadata import CheckpointMetadata
+from ..checkpointing.migrations import keep_settings_file
 from ..checkpointing.weights import load_weights, save_weights
 from ..collators.base import Collator
 from ..compat.deepspeed import without_zero3_init
-from ..data.sampling.stream import SampleStream
-from ..distributed.collectives import check_one_job, on_main, rank
+from ..compat.released_scripts import ReleasedScripts
+from ..data.sampling.stream import SampleStream, as_datasets
+from ..distributed.cache_locks import check_cache_locks
+from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.curves import History
 from ..metrics.results import as_columns, results_table
-from ..modeling.init import start_from_frequencies
-from ..modeling.lora import add_lora
-from ..modeling.sharding import build_model
+from ..modeling.init import initialize_output_bias
 from ..modeling.token_ids import adopt_decoder_start
-from ..modeling.vocabulary import grow_embeddings
-from ..storage import write_json
+from ..storage import explain_write_errors, write_json
 from ..text.tokenization.tokenizers import T5_TOKENS, Kind
 from ..text.tokenization.vocabulary import Vocabulary
-from ..training.checks.preflight import check_savable
 from ..training.checks.setup import check_model
+from ..training.folder import RunFolder
+from ..training.loader import first_batches
 from ..training.loop import ResumableLoop
 from ..training.run import TrainingRun
-from ..training.stopping import Stopped
+from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
-from .cache_check import check_cache_locks
-from .corpora import Source, named_sources, python_documentation, source_names
-from .finish import finish, leave_if_stopped, save_final_model
-from .log import RunLogCallback, announce, logging_to, note_in_file, record, start_history
-from .model import load_model
+from .corpora import Source, python_documentation
+from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
+from .launch import Launch
+from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
+from .model import ModelBuilder
 from .origin import checked_origin
-from .planning.budget import Budget, settings_by_rule
-from .planning.dry_run import log_plan, sampled
-from .planning.estimate import first_batches
-from .planning.machines import machine_for
-from .planning.micro_batch import BATCH_FLAGS, fitted_batch
+from .planning.by_rule import settings_by_rule
+from .planning.dry_run import log_dry_run
+from .planning.micro_batch import fitted_batch
 from .process import as_process
-from .resume import find_checkpoint
-from .settings.flags import Arguments, parse_flags, resolve_settings
+from .settings.flags import parse_flags
 from .settings.hardware import set_threads
-from .settings.stored import SETTINGS, record_settings, resume_defaults, write_settings
+from .settings.resolve import Arguments, Settings
+from .settings.stored import with_settings
 from .streams import RecipeData, Streams
 from .tokenizer import choose_tokenizer
+from .user_files import set_records_aside
 
 logger = logging.getLogger(__name__)
 
@@ -99,37 +98,34 @@ class Recipe(Generic[Arguments]):
         built_in: Callable[[], Iterable[str]] = python_documentation,
     ) -> None:
         self._kind, self._argv, self._built_in = arguments, argv, built_in
+        self._model: PreTrainedModel | None = None
         self._held_out: SampleStream | None = None
-        self._loaded: tuple[PreTrainedModel, HasTokenizer] | None = None
+
+    # 1. Settings
 
     def __enter__(self) -> Self:
-        gc.freeze()  # Else each full collection walks all that was imported, and every rank waits half a second.
+        gc.freeze()  # Otherwise each full collection walks all that was imported, and every rank waits half a second.
+        transformers.utils.logging.disable_progress_bar()
         with contextlib.ExitStack() as stack:
             stack.enter_context(as_process())
-            self._given = parse_flags(self._kind, self._argv)
-            self.args, self._settings = resolve_settings(self._kind, self._given)  # This also joins the ranks.
-            check_one_job()
-            run = self._run = TrainingRun(self.args)
-            self._folder = run.folder.path
-            if not self.args.dry_run:
-                stack.enter_context(run.opened())
-            stack.enter_context(logging_to(None if self.args.dry_run else self._folder))
-            transformers.utils.logging.disable_progress_bar()
+            flags = parse_flags(self._kind, self._argv)
+            launch = Launch.of(self._kind, flags)
+            launch.join_ranks()
+            folder = self._folder = RunFolder(launch.output_dir)
+            if not launch.dry_run:
+                stack.enter_context(folder.held(shared=launch.saves))
+            stack.enter_context(logging_to(None if launch.dry_run else folder.path))
             check_cache_locks()
-            run.checkpoint = find_checkpoint(run, self.args, self._given)
-            if run.checkpoint is not None:
-                self._take_stored_settings(run.checkpoint)
-            else:
-                self.args, self._settings = resolve_settings(self._kind, self._given, self._kind.new_runs)
-            # A run that began before start tokens and separate corpora keeps the rows that it had.
-            self._is_legacy = run.checkpoint is not None and "conventions" not in read_manifest(run.checkpoint)
-            run.notes = record_settings(self._kind, self._settings, self._given)
-            run.notes |= {} if self._is_legacy else {"conventions": 2}
-            args = self.args
-            args.resume_from_checkpoint = str(run.checkpoint) if run.checkpoint else None
+
+            checkpoint = self._checkpoint = on_main(lambda: launch.find_checkpoint(flags))  # None for a new run.
+            self._metadata = checkpoint.metadata if checkpoint else CheckpointMetadata()
+            self._settings = Settings(self._kind, flags, checkpoint)
+            args = self.args = self._settings.args
+            log_stored_settings(self._settings)
+
             set_threads(args)
-            self._machine = machine_for(args)
             (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+            self._released = stack.enter_context(ReleasedScripts(self, folder))
             self._exit = stack.pop_all()
         return self
 
@@ -138,21 +134,9 @@ class Recipe(Generic[Arguments]):
     ) -> None:
         if isinstance(error, InputError):
             note_in_file(str(error))
-        elif isinstance(error, Stopped) and self._run.stopped_by is None:
-            logger.warning("Stopping for %s. The same command resumes from here.", self._run.stop.reason)
+        elif isinstance(error, Stopped) and not STOP_REQUESTS.is_announced:
+            logger.warning("Stopping for %s. The same command resumes from here.", STOP_REQUESTS.reason)
         self._exit.__exit__(kind, error, traceback)
-
-    # Loading
-
-    @property
-    def sources(self) -> list[Source]:
-        """The training data: text, or corpora of tokens."""
-        return list(self._data.sources.values())
-
-    @property
-    def validation_sources(self) -> list[Source]:
-        """What `--validation_file` names."""
-        return list(self._data.validation.values())
 
     @property
     def collator_options(self) -> CollatorOptions:
@@ -160,60 +144,89 @@ class Recipe(Generic[Arguments]):
         args = self.args
         return {"max_length": args.max_length, "pad_to_multiple_of": args.pad_to_multiple_of, "seed": args.seed}
 
+    # 2. Tokenizer
+
     def load_tokenizer(
         self, kind: Kind = "auto", sentinels: bool = False, causal: bool = False
     ) -> PreTrainedTokenizerBase:
-        """The named tokenizer, or the model's, or one trained on the text. The arguments shape one that is trained."""
-        special_tokens = T5_TOKENS if sentinels else ()
-        return choose_tokenizer(self.args, self.sources, self._run.checkpoint, kind, special_tokens, causal)
+        """The named tokenizer, or the model's, or one trained on the text. The arguments apply to a trained one."""
+        sources, special_tokens = list(self._data.sources.values()), T5_TOKENS if sentinels else ()
+        return choose_tokenizer(self.args, sources, self._checkpoint, kind, special_tokens, causal)
+
+    # 3. Model
 
     def load_model(
         self, auto_class: ModelLoader, collator: HasTokenizer, own_config: Callable[[], PreTrainedConfig]
     ) -> PreTrainedModel:
-        """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here."""
-        args, checkpoint, tokenizer = self.args, self._run.checkpoint, collator.tokenizer
+        """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here.
 
-        def build_empty() -> PreTrainedModel:
-            return load_model(args, auto_class, tokenizer, own_config, checkpoint, empty=True)[0]
+        For a new run from fresh weights, `args` first gets the values that the rules derive from the model's shape.
+        """
+        args, checkpoint = self.args, self._checkpoint
+        builder = ModelBuilder(args, auto_class, collator.tokenizer, own_config, checkpoint)
+        if args.follows_rules and args.trains and not (checkpoint or args.model_name_or_path):
+            sources, vocabulary = self._data.whole_sources.values(), Vocabulary.of(collator.tokenizer)
+            self._settings.derive(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
 
-        if checkpoint is None and args.trains and args.follows_rules and not args.model_name_or_path:
-            self._apply_rules(build_empty(), tokenizer)
-
-        def build() -> tuple[PreTrainedModel, tuple[str | None, Sequence[int]]]:
-            model, weights = load_model(args, auto_class, tokenizer, own_config, checkpoint)
-            return model, (weights, grow_embeddings(model, tokenizer, args) if args.model_name_or_path else [])
-
-        model, (weights, new_token_ids) = (build_empty(), (None, ())) if args.dry_run else build_model(build, args)
-        self._run.notes["origin"] = checked_origin(args, weights, checkpoint)
-        if not self._is_legacy:
+        model, weights = builder.build()
+        self._metadata = dataclasses.replace(self._metadata, origin=checked_origin(args, weights, checkpoint))
+        if self._metadata.switches.adopts_decoder_start:
             adopt_decoder_start(model, collator, has_weights=bool(args.model_name_or_path))
-        if args.use_peft:
-            model = add_lora(model, args, new_token_ids)
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
-        if args.trains:
-            self._fit_micro_batch(model)
-        self._loaded = model, collator
+        self._model = model
+        self._released.watch(model, collator)
         return model
+
+    # 4. Data
+
+    @property
+    def sources(self) -> list[Source]:
+        """The training data: text, or corpora of tokens."""
+        self._data.is_used = True
+        return list(self._data.sources.values())
+
+    @property
+    def validation_sources(self) -> list[Source]:
+        """What `--validation_file` names."""
+        return list(self._data.validation.values())
 
     def load_windows(
         self, collator: Collator, split: Literal["tokens", "sentences"], languages: Sequence[str] | None = None
     ) -> Streams:
         """The streams to train and to evaluate on, in windows that fill the collator."""
-        train, self._held_out = self._data.windows(collator, split, languages)
-        self._with_data(train)
-        return train, self._held_out
+        self._released.stream, self._held_out = streams = self._data.windows(collator, split, languages)
+        return streams
 
     def load_texts(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Sequence[Iterable[str]], Sequence[Iterable[str]]]:
         """For datasets of your own: each source's documents to train on, and the held-out ones, which have no copy."""
         return self._data.texts(Vocabulary.of(tokenizer))
 
-    def streams(self, train: Sequence[MapDataset], held_out: Sequence[MapDataset]) -> Streams:
-        """Mix one dataset for each source as the flags say. The evaluation rows are the same for every seed."""
-        stream, self._held_out = self._data.mix(train, self._data.name_held_out(held_out))
-        self._with_data(stream)
-        return stream, self._held_out
+    def streams(self, train: Sequence[MapDataset] | MapDataset, held_out: Sequence[MapDataset] | MapDataset) -> Streams:
+        """Mix any map-style datasets as the flags say. The evaluation rows are the same for every seed."""
+        named = self._data.name_held_out(as_datasets(held_out))
+        self._released.stream, self._held_out = streams = self._data.mix(as_datasets(train), named)
+        return streams
 
-    # Training with the Trainer
+    # 5. Plan
+
+    def plan_run(self, model: torch.nn.Module, collator: CollateFn, train: SampleStream) -> TrainingRun:
+        """The run to give a `ResumableLoop` or a `PretrainTrainer` as `run=`. `train` calls this itself.
+
+        It fits the micro-batch to the GPU, and initialises a fresh model's output bias from token frequencies. With
+        `--dry_run` it prints the plan, and exits.
+        """
+        self._released.stop_watching()
+        batch = fitted_batch(self._model, self._settings, self._checkpoint) if self._model else {}
+        if batch:
+            self._settings.derive(batch)
+        self._metadata = dataclasses.replace(self._metadata, fitted_micro_batch=bool(batch))
+        if self.args.dry_run:
+            log_dry_run(model, collator, train, self._data, self._checkpoint)
+            raise SystemExit(0)
+        self._initialize_bias(collator, train)
+        return self._new_run()
+
+    # 6. Run, with the Trainer
 
     def train(
         self,
@@ -222,62 +235,60 @@ class Recipe(Generic[Arguments]):
         train: SampleStream,
         held_out: SampleStream,
         final_metrics: Callable[[], dict[str, float]] = dict,
+        callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
-        """Train, evaluate, save and publish. `final_metrics` runs once the model is saved, and adds to the results."""
-        self._undo_fit_if_overridden()
-        if self.args.dry_run:  # The script has made its own streams.
-            self._loaded = model, cast(HasTokenizer, collator)
-            self._with_data(train)
+        """Plan, train, evaluate, save and publish.
+
+        `final_metrics` runs once the model is saved, and adds to the results. `callbacks` are given to the Trainer.
+        """
         if not self.args.trains:
-            self.evaluate(model, collator, held_out)
+            self.evaluate(model, collator, held_out, callbacks)
             return
-
-        def start(history: History) -> None:
-            self._start(history, trainer.evaluate)
-
-        callbacks = [RunLogCallback(start), *self._previews()]
-        trainer = PretrainTrainer(
-            model, self.args, collator, train, held_out, tokenizer_of(collator), callbacks=callbacks
+        run = self.plan_run(model, collator, train)
+        log = RunLogCallback(lambda history: self._begin(run, history, trainer.evaluate))
+        callbacks, tokenizer = [log, *self._previews(), *callbacks], tokenizer_of(collator)
+        trainer: PretrainTrainer = PretrainTrainer(
+            model, self.args, collator, train, held_out, tokenizer, callbacks=callbacks, run=run
         )
-        # The Trainer has joined the open run: see `TrainingRun.for_arguments`.
         trainer.remove_callback(PrinterCallback)
-        trainer.train()
-        leave_if_stopped(self._run)
+        trainer.train()  # It resumes in `TrainingRun.training`.
+        leave_if_stopped(run)
 
-        state = trainer.state
-        evaluated = [line for line in state.log_history if "eval_loss" in line and line["step"] == state.global_step]
-        with self._interruptible_evaluation():
-            results = evaluated[-1] if evaluated and not self.args.load_best_model_at_end else trainer.evaluate()
-        if self._run.storage.backend == "fsdp1":
+        evaluated = [line for line in trainer.state.log_history if "eval_loss" in line and line["step"] == run.step]
+        is_current = evaluated and not self.args.load_best_model_at_end
+        results = evaluated[-1] if is_current else final_evaluation(run, trainer.evaluate)
+        if run.topology.backend == "fsdp1":
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         model.config.use_cache = True  # The Trainer switched it off.
-        with explain_save_errors(self._folder):
-            save_final_model(self._run, trainer.save_without_pushing)
+        save_final_model(run, trainer.save_without_pushing)
+        with explain_write_errors(run.folder.path):
             trainer.save_state()
-        # `opened` keeps a Trainer that `final_metrics` may make from joining this run.
-        with self._run.opened(), self._interruptible_metrics(final_metrics), without_zero3_init():
-            further = final_metrics()
-        if further:
-            logger.info("\n  ".join(["Final results:", *(f"{name} {value:.3f}" for name, value in further.items())]))
-        finish(self._run, self.args, self.sources, results | further)
+        finish(run, self.args, self._data.file_names(), results | self._final_metrics(run, final_metrics))
 
-    def evaluate(self, model: PreTrainedModel, collator: CollateFn, held_out: SampleStream) -> dict[str, float]:
+    def evaluate(
+        self,
+        model: PreTrainedModel,
+        collator: CollateFn,
+        held_out: SampleStream,
+        callbacks: Sequence[TrainerCallback] = (),
+    ) -> dict[str, float]:
         """Only evaluate, as `--max_steps 0` asks. A run that is in `output_dir` stays as it is."""
-        if self._run.checkpoint is not None:
-            load_weights(model, self._run.checkpoint, torch.device("cpu"))
-        args = copy.copy(self.args)
+        if self._checkpoint is not None:
+            load_weights(model, self._checkpoint.path, torch.device("cpu"))
+        args, run, folder = copy.copy(self.args), self._new_run(), self._folder.path
         args.push_to_hub = False
-        trainer = PretrainTrainer(model, args, collator, None, held_out, callbacks=self._previews())
+        callbacks = [*self._previews(), *callbacks]
+        trainer = PretrainTrainer(model, args, collator, None, held_out, callbacks=callbacks, run=run)
         trainer.remove_callback(PrinterCallback)
-        with self._run.interruptible_evaluation():
+        with run.interruptible_evaluation():
             results = {name: value for name, value in trainer.evaluate().items() if name.startswith("eval_")}
         if rank() == 0:
-            path = self._folder / ("evaluation.json" if (self._folder / SETTINGS).exists() else "eval_results.json")
+            path = folder / ("evaluation.json" if (folder / SETTINGS).exists() else "eval_results.json")
             write_json(path, results)
             logger.info("Results, also in %s:\n%s", path, as_columns(results_table([], results)))
         return results
 
-    # Training with a plain loop
+    # 6. Run, with a plain loop
 
     def start_loop(self, loop: ResumableLoop) -> None:
         """For a plain loop: announce the run, and save its settings."""
@@ -288,109 +299,68 @@ class Recipe(Generic[Arguments]):
             if self._held_out is not None:
                 self.log(loop, loop.evaluate(self._held_out))
 
-        self._start(loop.log_history, evaluate)
+        self._begin(loop.run, loop.log_history, evaluate)
 
     def log(self, loop: ResumableLoop, values: dict[str, float]) -> None:
         """For a plain loop: put a line into the history, the log and the trackers."""
-        record(self._folder, loop.log(values), loop.max_steps)
+        record(self._folder.path, loop.log(values), loop.max_steps)
 
     def finish_loop(self, loop: ResumableLoop, held_out: SampleStream) -> None:
         """For a plain loop: evaluate, save and publish."""
-        leave_if_stopped(self._run)
-        with self._interruptible_evaluation():
-            results = loop.evaluate(held_out)
-        fsdp1_weights = loop.accelerator.get_state_dict(loop.model) if loop.run.storage.backend == "fsdp1" else None
-        save_final_model(self._run, lambda: save_weights(loop.run.model, self._folder, loop.run.storage, fsdp1_weights))
+        run, folder = loop.run, self._folder.path
+        leave_if_stopped(run)
+        results = final_evaluation(run, lambda: loop.evaluate(held_out))
+        fsdp1_weights = loop.accelerator.get_state_dict(loop.model) if run.topology.backend == "fsdp1" else None
+        save_final_model(run, lambda: save_weights(run.model, folder, run.layout, fsdp1_weights))
         if rank() == 0:
-            with explain_save_errors(self._folder):
-                write_json(self._folder / TRAINER_STATE, loop.state())
-        finish(self._run, self.args, self.sources, results)
+            with explain_write_errors(folder):
+                write_json(folder / TRAINER_STATE, loop.state())
+        finish(run, self.args, self._data.file_names(), results)
 
-    # The steps that both share
+    # Parts of those steps
 
     @functools.cached_property
     def _data(self) -> RecipeData:
-        stored = read_manifest(self._run.checkpoint) if self._run.checkpoint else {}
-        record = self._run.notes["corpora"] = stored.get("corpora", {})
-        self._whole_sources, validation = named_sources(self.args, self._built_in, record, self._is_legacy)
-        if self.args.dry_run:
-            return RecipeData(self.args, sampled(self._whole_sources), sampled(validation), record, self._is_legacy)
-        return RecipeData(self.args, self._whole_sources, validation, record, self._is_legacy)
+        """Made on first use, since the script may still change the data's flags."""
+        data = RecipeData(self.args, self._built_in, self._metadata)
+        self._metadata = dataclasses.replace(self._metadata, corpora=data.record)
+        return data
 
-    def _budget(self, tokenizer: PreTrainedTokenizerBase) -> Budget:
-        sources = {name: self._whole_sources[name] for name in self._data.sources}
-        return Budget.of(self.args, sources, Vocabulary.of(tokenizer))
+    def _initialize_bias(self, collator: CollateFn, train: SampleStream) -> None:
+        args = self.args
+        if self._model is not None and args.init == "shaped" and not (self._checkpoint or args.model_name_or_path):
+            rows = ceil_div(_COUNTED_TOKENS, args.max_length)
+            initialize_output_bias(self._model, first_batches(train, collator, rows))
 
-    def _apply_rules(self, empty: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        """The script holds `self.args` already, so that object is changed."""
-        rules = settings_by_rule(empty, self.args, self._given, self._budget(tokenizer), self._machine.devices)
-        args, self._settings = resolve_settings(self._kind, self._given, self._kind.new_runs | rules)
-        for name in {*rules, *BATCH_FLAGS, "per_device_eval_batch_size"}:
-            setattr(self.args, name, getattr(args, name))
-        self._run.notes |= record_settings(self._kind, self._settings, self._given)
-
-    def _fit_micro_batch(self, model: PreTrainedModel) -> None:
-        """A resumed run keeps its micro-batch, unless that was fitted to a card with more memory."""
-        args, checkpoint = self.args, self._run.checkpoint
-        is_free = checkpoint is None or read_manifest(checkpoint).get("fitted_micro_batch")
-        is_free = is_free and args.per_device_train_batch_size == self._settings["per_device_train_batch_size"]
-        if is_free and (values := fitted_batch(model, args, self._machine, self._given, grow=checkpoint is None)):
-            self._accumulation_before_fit = args.gradient_accumulation_steps
-            vars(args).update(values)
-            self._settings |= values
-            self._run.notes |= record_settings(self._kind, self._settings, self._given) | {"fitted_micro_batch": True}
-
-    def _undo_fit_if_overridden(self) -> None:
-        """A script that sets the micro-batch after `load_model` gets the same global batch on any card."""
-        size, steps = (getattr(self.args, name) == self._settings[name] for name in BATCH_FLAGS)
-        if steps and not size and self._run.notes.pop("fitted_micro_batch", False):
-            self.args.gradient_accumulation_steps = self._accumulation_before_fit
-
-    def _with_data(self, stream: SampleStream) -> None:
-        """What needs both the model and the data: the last of the init, and the end of a dry run."""
-        args, checkpoint = self.args, self._run.checkpoint
-        if self._loaded is None or not callable(collator := self._loaded[1]):
-            if args.dry_run:
-                raise InputError("--dry_run needs a script that calls recipe.load_model before it loads the data.")
-            return
-        model = self._loaded[0]
-        if args.dry_run:
-            check_savable(model, collator)
-            done = read_manifest(checkpoint).get("step", 0) if checkpoint else 0
-            log_plan(model, args, self._machine, self._budget(self._loaded[1].tokenizer), stream, collator, done)
-            logger.info("This was a dry run. Leave out --dry_run to train.")
-            raise SystemExit(0)
-        if args.init == "shaped" and checkpoint is None and not args.model_name_or_path:
-            start_from_frequencies(model, first_batches(stream, collator, ceil_div(_COUNTED_TOKENS, args.max_length)))
+    def _new_run(self) -> TrainingRun:
+        metadata = with_settings(self._metadata, self._kind, self._settings.values, self._settings.given)
+        return TrainingRun(self._folder, self._checkpoint, metadata)
 
     def _previews(self) -> list[TrainerCallback]:
         return [PreviewCallback(self.args.num_previews)] if self.args.num_previews else []
 
-    def _take_stored_settings(self, checkpoint: Path) -> None:
-        stored, without = resume_defaults(self._kind, checkpoint, self._given), self._settings
-        self.args, self._settings = resolve_settings(self._kind, self._given, stored)
-        if taken := [f"--{name} {value}" for name, value in stored.items() if value != without.get(name)]:
-            logger.info("Settings from the checkpoint: %s", "  ".join(taken))
-
-    def _start(self, history: History, evaluate: Callable[[], object]) -> None:
+    def _begin(self, run: TrainingRun, history: History, evaluate: Callable[[], object]) -> None:
         """Called once a resume has passed its checks, so that a refused run overwrites nothing."""
         if rank() == 0:
-            write_settings(self._folder, self._settings, self._run.checkpoint)
-            start_history(self._folder, history)
-            announce(
-                self._run, self.args, [", ".join(source_names(source)[:3]) for source in self.sources], self._machine
-            )
-        if self.args.model_name_or_path and self._run.step == 0:  # To show what training changes.
-            with self._run.interruptible_evaluation():
+            folder = self._folder.path
+            if self._checkpoint is not None:
+                keep_settings_file(folder, self._checkpoint.metadata.command)
+            elif self._folder.status.is_first:
+                set_records_aside(folder)
+            write_json(folder / SETTINGS, self._settings.values)
+            start_history(folder, history)
+            announce(run, self.args, self._data.file_names())
+        if self.args.model_name_or_path and run.step == 0:  # To show what training changes.
+            with run.interruptible_evaluation():
                 evaluate()
-            self._run.metrics.restart_clock()
+            run.metrics.restart_clock()
 
-    def _interruptible_evaluation(self) -> contextlib.AbstractContextManager[None]:
-        """After training, a signal may cut work short only if the last step has a checkpoint."""
-        saved = on_main(lambda: self._run.step in checkpoints_in(self._folder))
-        return self._run.interruptible_evaluation() if saved else contextlib.nullcontext()
-
-    def _interruptible_metrics(self, final_metrics: object) -> contextlib.AbstractContextManager[None]:
-        has_metrics = final_metrics is not dict  # The default, which gives none.
-        saved = self._run.step in checkpoints_in(self._folder)
-        return self._run.stop.interruptible() if has_metrics and saved and rank() == 0 else contextlib.nullcontext()
+    def _final_metrics(self, run: TrainingRun, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Holding the folder again keeps a Trainer that `measure` may make from joining this run."""
+        may_stop = is_saved(run) and measure is not dict and rank() == 0
+        interruptible = STOP_REQUESTS.interruptible() if may_stop else contextlib.nullcontext()
+        with self._folder.held(), interruptible, without_zero3_init():
+            results = measure()
+        if results:
+            logger.info("\n  ".join(["Final results:", *(f"{name} {value:.3f}" for name, value in results.items())]))
+        return results

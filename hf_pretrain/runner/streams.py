@@ -1,13 +1,15 @@
 """From a recipe's sources to the streams that it trains and evaluates on."""
 
+import copy
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
 from ..arithmetic import ceil_div
+from ..checkpointing.metadata import CheckpointMetadata
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
@@ -18,14 +20,15 @@ from ..data.held_out.texts import SEPARATOR, Texts, as_code_points
 from ..data.sampling.stages import Stage
 from ..data.sampling.stream import SampleStream
 from ..data.sampling.windows import MemmapDataset
-from ..distributed.collectives import global_batch
+from ..distributed.topology import Topology
 from ..errors import InputError
-from ..interfaces import Json, MapDataset
+from ..interfaces import MapDataset
 from ..modeling.token_ids import ids_of
 from ..text.characters import code_points
 from ..text.tokenization.vocabulary import Vocabulary
-from .corpora import Source, as_corpus
+from .corpora import as_corpus, named_sources, source_names
 from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
+from .planning.corpus_size import sampled
 from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
@@ -33,31 +36,38 @@ logger = logging.getLogger(__name__)
 Streams = tuple[SampleStream, SampleStream]
 
 
-@dataclasses.dataclass
 class RecipeData:
-    """A recipe's corpora by name. The two mappings share no name.
+    """A recipe's corpora by name. A dry run gets a sample of each text in their place.
 
     Attributes:
-        record: What checkpoints store of these choices, so that a resume makes the same ones.
-        is_legacy: The run began with checkpoint format 1, and keeps its rows: no start tokens, and one pool of
-            evaluation rows.
+        whole_sources: The training data itself, also in a dry run.
+        record: What checkpoints store of the choices made here, so that a resume makes the same ones.
+        is_used: False while a script with datasets of its own has not asked for the built-in text.
     """
 
-    args: RecipeArguments
-    sources: Mapping[str, Source]
-    validation: Mapping[str, Source]
-    record: Json
-    is_legacy: bool
+    def __init__(
+        self, args: RecipeArguments, built_in: Callable[[], Iterable[str]], stored: CheckpointMetadata
+    ) -> None:
+        self.args, self.record, self.switches = args, copy.deepcopy(stored.corpora), stored.switches
+        self.whole_sources, validation = named_sources(args, built_in, self.record, self.switches)
+        self.sources = sampled(self.whole_sources) if args.dry_run else self.whole_sources
+        self.validation = sampled(validation) if args.dry_run else validation
+        self.is_used = bool(args.train_file or args.dataset_name)
+
+    def file_names(self) -> list[list[str]]:
+        """For the log and the card: those of each training corpus, without their folders."""
+        return [source_names(source) for source in self.sources.values() if self.is_used]
 
     def windows(
         self, collator: Collator, split: Literal["tokens", "sentences"], languages: Sequence[str] | None
     ) -> Streams:
+        self.is_used = True
         counts = {len(sources) for sources in (self.sources, self.validation) if sources}
         if languages and counts != {len(languages)}:
             raise InputError(f"Got {len(languages)} --languages. Give one for each --train_file and --validation_file.")
         for language in languages or []:
             collator.token_template.language_id(language)  # Refuses an unknown code before any text is prepared.
-        starts = isinstance(collator, DataCollatorForCausalLM) and split == "tokens" and not self.is_legacy
+        starts = isinstance(collator, DataCollatorForCausalLM) and split == "tokens" and self.switches.adds_start_tokens
         separator, start = collator.vocabulary.separator, ids_of(collator).start if starts else None
 
         def cut(corpus: TokenCorpus, number: int, spans: Spans | None = None) -> MemmapDataset:
@@ -92,10 +102,11 @@ class RecipeData:
         """For a recipe that makes its own datasets: the documents to train on, and those to evaluate on."""
         if self.args.deduplicate:
             raise InputError("This recipe reads the text as it is. Run `hf-pretrain prepare --deduplicate` first.")
+        self.is_used = True
         corpora = {name: as_code_points(source, vocabulary) for name, source in self.sources.items()}
         given = {name: as_code_points(source, vocabulary) for name, source in self.validation.items()}
         held_out = {name: Texts(corpus, [(0, corpus.num_tokens)]) for name, corpus in given.items()}
-        if self.is_legacy:
+        if not self.switches.removes_held_out_copies:
             every = 0 if given else max(round(1 / self.args.validation_share), 2)
             train = [Texts(corpus, [(0, corpus.num_tokens)], every) for corpus in corpora.values()]
             return train, list(held_out.values()) or [Texts(one.corpus, one.spans, every, True) for one in train]
@@ -119,13 +130,14 @@ class RecipeData:
     def mix(self, train: Sequence[MapDataset], held_out: Mapping[str, MapDataset]) -> Streams:
         args, rows = self.args, sum(map(len, train))
         held_out = {name: dataset for name, dataset in held_out.items() if len(dataset)}
-        needed = 1 if args.dry_run or args.global_batch_size else global_batch(args)
+        batch = Topology.of(args).global_batch(args)
+        needed = 1 if args.dry_run or args.global_batch_size else batch
         if (args.trains and rows < needed) or not held_out:
             raise InputError(
                 f"The corpus is too small: it gives {rows} row(s) beside the held-out ones, and one batch takes "
-                f"{global_batch(args)}. Give more text, or lower --per_device_train_batch_size or --max_length."
+                f"{batch}. Give more text, or lower --per_device_train_batch_size or --max_length."
             )
-        if self.is_legacy and len(held_out) > 1:
+        if not self.switches.separates_corpora and len(held_out) > 1:
             evaluated = min(sum(map(len, held_out.values())), args.max_eval_samples)
             evaluation = SampleStream(list(held_out.values()), num_samples=evaluated)
         else:
@@ -133,30 +145,19 @@ class RecipeData:
             evaluation = HeldOutStream(held_out, args.max_eval_samples, pooled)
         if not args.trains:
             return evaluation, evaluation
-        stages = [Stage.parse(stage, number, len(train)) for number, stage in enumerate(args.stage_list, 1)]
-        stream = SampleStream(
-            list(train),
-            args.train_weights,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            temperature=args.temperature,
-            stages=[dataclasses.replace(stage, unit="steps") for stage in stages],
-        )
-        if len(train) == len(self.sources):
-            stream.names = list(self.sources)
-        return stream, evaluation
+        return training_stream(args, train, list(self.sources) if len(train) == len(self.sources) else None), evaluation
 
     def _splits(self, corpora: Mapping[str, TokenCorpus], separator: int | None) -> dict[str, Split]:
-        """Beside a validation file, a corpus gives held-out documents only if it can spare them."""
+        """Beside a validation file, a corpus holds documents out only if it is large enough."""
         share, chosen = self.args.validation_share, self.record.setdefault("holds_out", {})
         for name, corpus in corpora.items():
-            can_spare = not self.is_legacy and len(corpus) * share >= 1
-            if name not in chosen and self.validation and share and not can_spare and not self.is_legacy:
+            can_spare = self.switches.separates_corpora and len(corpus) * share >= 1
+            if name not in chosen and self.validation and share and not can_spare and self.switches.separates_corpora:
                 logger.info("%s has too few documents to hold one out, so it gets no results of its own.", name)
             chosen[name] = bool(share and (not self.validation or chosen.get(name, can_spare)))
         shares = {name: share * chosen[name] for name in corpora}
-        return choose_splits(
-            corpora, shares, separator, None if self.is_legacy else self.record.setdefault("splits", {})
-        )
+        record = self.record.setdefault("splits", {}) if self.switches.removes_held_out_copies else None
+        return choose_splits(corpora, shares, separator, record)
 
     def _unseen(
         self,
@@ -179,7 +180,7 @@ class RecipeData:
         for name, seen in seen_in_training(rows, training, separator).items():
             lengths = np.array([len(row) for row in rows[name]])
             keep = 2 * seen <= lengths
-            if name in self.validation or self.is_legacy or not keep.any():
+            if name in self.validation or not self.switches.removes_held_out_copies or not keep.any():
                 keep[:] = True
             elif keep.sum() < len(windows[name]):
                 result[name] = ChosenRows(windows[name], numbers[name][keep])
@@ -190,6 +191,21 @@ class RecipeData:
                 )
             report_overlap(name, seen[keep].sum() / max(lengths[keep].sum(), 1), name in self.validation, self.record)
         return result
+
+
+def training_stream(
+    args: RecipeArguments, datasets: Sequence[MapDataset], names: Sequence[str] | None = None
+) -> SampleStream:
+    """Mix `datasets` as the flags say."""
+    stages = [Stage.parse(stage, number, len(datasets)) for number, stage in enumerate(args.stage_list, 1)]
+    return SampleStream(
+        list(datasets),
+        args.train_weights,
+        seed=args.seed if args.data_seed is None else args.data_seed,
+        temperature=args.temperature,
+        stages=[dataclasses.replace(stage, unit="steps") for stage in stages],
+        names=names,
+    )
 
 
 def _tokens_of(dataset: MemmapDataset, rows: np.ndarray, without: int | None) -> list[np.ndarray]:

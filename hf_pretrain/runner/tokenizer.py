@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from ..checkpointing.checkpoint import Checkpoint
 from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError
 from ..storage import cached, digest, read_json, write_json
@@ -29,48 +30,33 @@ _REPORT = "extension.json"
 def choose_tokenizer(
     args: RecipeArguments,
     sources: Sequence[Source],
-    checkpoint: Path | None,
+    checkpoint: Checkpoint | None,
     kind: Kind,
     special_tokens: Sequence[str],
     causal: bool,
 ) -> PreTrainedTokenizerBase:
     """The named one, else the named model's, else a prepared corpus's own, else one trained on the text.
 
-    One that the run made itself comes from the checkpoint on resume, so it stays the same whatever the text does.
+    One that the run made itself comes from the checkpoint on resume, so it stays the same even if the text changes.
     """
-    tokenizer = _find_tokenizer(args, sources, checkpoint, kind, special_tokens, causal)
+    name = args.tokenizer_name or args.model_name_or_path or _with_tokenizer(args.config_name)
+    prepared = [folder for source in sources if isinstance(source, TokenCorpus) for folder in source.manifests]
+    is_own = not name or args.add_unknown_characters or args.extend_vocab
+    if is_own and checkpoint and (checkpoint.path / "tokenizer.json").exists():
+        tokenizer = load_tokenizer(str(checkpoint.path), args.trust_remote_code)
+    else:
+        place = name or (prepared[0] / "tokenizer" if prepared else _trained(args, sources, kind, special_tokens))
+        tokenizer = load_tokenizer(str(place), args.trust_remote_code)
+        if causal and not name and not prepared:
+            tokenizer = without_template(tokenizer)
+        if args.add_unknown_characters:
+            add_unknown_characters(tokenizer, _Chain(require_text(sources, "find unknown characters in")))
+        if args.extend_vocab:
+            tokenizer = _extended(tokenizer, args, sources)
     if not args.model_name_or_path:  # The model is ours, so the tokenizer's defaults must suit it. No id changes.
         drop_token_types(tokenizer)
         tokenizer.model_max_length = args.max_length
     return tokenizer
-
-
-def _find_tokenizer(
-    args: RecipeArguments,
-    sources: Sequence[Source],
-    checkpoint: Path | None,
-    kind: Kind,
-    special_tokens: Sequence[str],
-    causal: bool,
-) -> PreTrainedTokenizerBase:
-    name = args.tokenizer_name or args.model_name_or_path or _with_tokenizer(args.config_name)
-    stored = [
-        folder / "tokenizer" for source in sources if isinstance(source, TokenCorpus) for folder in source.manifests
-    ]
-    if (
-        checkpoint is not None
-        and (checkpoint / "tokenizer.json").exists()
-        and (not name or args.add_unknown_characters or args.extend_vocab)
-    ):
-        return load_tokenizer(str(checkpoint), args.trust_remote_code)
-    tokenizer = load_tokenizer(
-        str(name or (stored[0] if stored else _trained(args, sources, kind, special_tokens))), args.trust_remote_code
-    )
-    if causal and not name and not stored:
-        tokenizer = without_template(tokenizer)
-    if args.add_unknown_characters:
-        add_unknown_characters(tokenizer, _Chain(require_text(sources, "find unknown characters in")))
-    return _extended(tokenizer, args, sources) if args.extend_vocab else tokenizer
 
 
 def _extended(

@@ -19,6 +19,7 @@ from ..compat.modules import block_classes, is_compiled
 from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed.collectives import gather
+from ..distributed.topology import Topology
 from ..errors import first_line
 from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
@@ -48,6 +49,17 @@ def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [block for block in found if block not in nested and "forward" not in vars(block)]
 
 
+def obstacle_to_blocks(model: torch.nn.Module, args: PretrainArguments, topology: Topology) -> str | None:
+    obstacles = {
+        "the loss is not ours": args.label_smoothing_factor,
+        "DeepSpeed manages its weights": topology.is_deepspeed,
+        "FSDP1 manages its weights": topology.backend == "fsdp1",
+        "one process drives several GPUs": args.n_gpu > 1,
+        "it has no list of transformer blocks": not blocks_of(model),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
 def takes_blocks(
     model: torch.nn.Module, args: PretrainArguments, accelerator: Accelerator, steps: int, obstacle: str | None
 ) -> bool:
@@ -56,13 +68,7 @@ def takes_blocks(
     script_compiles = any(map(is_compiled, model.modules()))
     if launcher_compiles or script_compiles or not wants_blocks(args, args.device.type == "cuda", steps):
         return False
-    obstacles = {
-        "DeepSpeed manages its weights": accelerator.distributed_type == "DEEPSPEED",
-        "FSDP1 manages its weights": accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2,
-        "one process drives several GPUs": args.n_gpu > 1,
-        "it has no list of transformer blocks": not blocks_of(model),
-    }
-    if obstacle := obstacle or next((reason for reason, applies in obstacles.items() if applies), None):
+    if obstacle:
         outcome = "is compiled whole" if args.torch_compile else "trains eagerly"
         logger.info("The model %s, because %s.", outcome, obstacle)
         return False
@@ -124,8 +130,7 @@ class BlockCompiler:
 
 def _longest_rows(stream: SampleStream, rows: int) -> list[object]:
     """The same at every start: the compiler tunes for the sizes that it sees, and a resumed run must round alike."""
-    stream = stream.from_start()
-    lengths = stream.lengths(range(max(rows, min(_SEARCHED_ROWS, stream.epoch_length))))
+    lengths = stream.lengths(range(max(rows, min(_SEARCHED_ROWS, stream.full_length))))
     return stream.__getitems__(sorted(range(len(lengths)), key=lambda index: -lengths[index])[:rows])
 
 

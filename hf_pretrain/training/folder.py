@@ -4,54 +4,81 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from transformers import TrainingArguments
+
+from ..checkpointing.manager import CheckpointManager
 from ..checkpointing.saving import check_shared
 from ..checkpointing.status import StatusFile, report_failure
 from ..distributed.collectives import announce_failure, main_fails_too, on_main, rank
 from ..errors import InputError
 from ..storage import explain_write_errors, locked
-from .stopping import Stopped, StopRequests
+from .stopping import STOP_REQUESTS, Stopped
 
 
 class RunFolder:
     """Every rank makes the same calls, and rank 0 acts.
 
     Attributes:
+        holders: How many `held` blocks are open. A recipe's Trainer holds the folder a second time.
         has_started: Whether training has begun. Until then an `InputError` is a refusal, which leaves the old status.
         ended_early: Why training ended before its last step, if no stop request was the cause.
+        checkpoints: Saves and uploads them, once training has begun.
+        status: Only rank 0 has it, while the folder is held.
     """
 
-    def __init__(self, path: Path, stop: StopRequests) -> None:
-        self.path, self.has_started, self._stop = path, False, stop
+    status: StatusFile
+
+    def __init__(self, path: str | None) -> None:
+        self.path, self.holders, self.has_started = Path(str(path)), 0, False
         self.ended_early: str | None = None
+        self.checkpoints: CheckpointManager | None = None
+
+    def is_for(self, args: TrainingArguments) -> bool:
+        return self.path == Path(str(args.output_dir))
 
     @contextlib.contextmanager
-    def held(self, shared: bool) -> Iterator[None]:
-        """Refuse to share the folder with another run, and record how the block ends.
+    def held(self, shared: bool = False) -> Iterator[None]:
+        """Refuse to share the folder with another run, and record how the block ends. Inner blocks do nothing.
 
         If it must be `shared`, as checkpoints need, refuse a folder that some node cannot see.
         """
-        with self._stop, contextlib.ExitStack() as stack:
+        self.holders += 1
+        try:
+            with self._locked(shared) if self.holders == 1 else contextlib.nullcontext():
+                yield
+        finally:
+            self.holders -= 1
+
+    def wait_for_backup(self) -> None:
+        """After a stop request, for `stop_timeout` seconds at most."""
+        if self.checkpoints is not None:
+            self.checkpoints.wait_for_backup(STOP_REQUESTS.overdue)
+
+    def record_stop(self) -> None:
+        """On rank 0. The block's end does it too, but a launcher may kill this rank once another has left."""
+        if self.status.was_finished and not self.has_started:
+            self.status.restore()
+        else:
+            self.status.write("stopped", STOP_REQUESTS.reason or "SIGINT")
+
+    @contextlib.contextmanager
+    def _locked(self, shared: bool) -> Iterator[None]:
+        with STOP_REQUESTS, contextlib.ExitStack() as stack:
             self.has_started, self.ended_early = False, None
             marker = on_main(lambda: self._lock(stack))
             with self._recording() if rank() == 0 else self._reporting():
                 if shared:
                     check_shared(self.path / marker, self.path)
                 yield
-
-    def record_stop(self) -> None:
-        """On rank 0. The block's end does it too, but a launcher may kill this rank once another has left."""
-        if self._status.was_finished and not self.has_started:
-            self._status.restore()
-        else:
-            self._status.write("stopped", self._stop.reason or "SIGINT")
+                self.wait_for_backup()
 
     def _lock(self, stack: contextlib.ExitStack) -> str:
         refusal = f"Another run is using {self.path}. Wait until it ends, or choose another --output_dir."
         with explain_write_errors(self.path, "Nothing was written."):
             self.path.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(self.path / ".lock", refusal))
-            self._status = stack.enter_context(contextlib.closing(StatusFile(self.path)))
-        return self._status.marker
+            self.status = stack.enter_context(contextlib.closing(StatusFile(self.path)))
+        return self.status.marker
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
@@ -64,11 +91,11 @@ class RunFolder:
             if isinstance(error, InputError):
                 announce_failure(str(error))
             if isinstance(error, InputError | SystemExit) and not self.has_started:
-                self._status.restore()
+                self.status.restore()
             elif isinstance(error, SystemExit) and not error.code:
                 self._record_return()
             else:
-                self._status.fail(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+                self.status.fail(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
             raise
         self._record_return()
 
@@ -86,8 +113,8 @@ class RunFolder:
 
     def _record_return(self) -> None:
         if not self.has_started:
-            self._status.restore()
-        elif reason := self._stop.reason or self.ended_early:
-            self._status.write("stopped", reason)
+            self.status.restore()
+        elif reason := STOP_REQUESTS.reason or self.ended_early:
+            self.status.write("stopped", reason)
         else:
-            self._status.write("finished")
+            self.status.write("finished")

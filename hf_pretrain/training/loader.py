@@ -6,29 +6,26 @@ from typing import cast
 import torch
 
 from ..data.sampling.stream import SampleStream
-from ..distributed.collectives import global_batch
+from ..distributed.topology import Topology
 from ..interfaces import Batch, CollateFn
-from ..metrics.step_stats import count_batch
 from .arguments import PretrainArguments
 from .stopping import shield_worker
 
-_MEASURED_SAMPLES = 1024
-
 
 class StepSampler:
-    """This rank's micro-batches, as indices into the stream. Step s always holds the s-th run of samples.
+    """This rank's micro-batches, as indices into the stream. Step s always holds the s-th global batch of samples.
 
     Regrouping sorts a step's rows by length, so that each micro-batch pads little, and deals the micro-batches back
     and forth, so that the ranks get about equal work.
     """
 
-    def __init__(self, stream: SampleStream, args: PretrainArguments) -> None:
-        self.stream, self.size = stream, global_batch(args)
-        self.rank, self.ranks, self.rows = args.process_index, args.world_size, args.train_batch_size
+    def __init__(self, stream: SampleStream, args: PretrainArguments, topology: Topology) -> None:
+        self.stream, self.size, self.rows = stream, topology.global_batch(args), args.train_batch_size
+        self.rank, self.ranks, self.turns = topology.data_rank, topology.data_size, args.gradient_accumulation_steps
         self.regroup = args.regroup_by_length and self.size > self.rows
 
     def __len__(self) -> int:
-        return len(self.stream) // self.size * (self.size // self.rows // self.ranks)
+        return len(self.stream) // self.size * self.turns
 
     def __iter__(self) -> Iterator[list[int]]:
         for first in range(0, len(self.stream) - self.size + 1, self.size):
@@ -36,7 +33,7 @@ class StepSampler:
             if self.regroup:
                 lengths = self.stream.lengths(indices)
                 indices.sort(key=lambda index: -lengths[index - first])
-            for turn in range(self.size // self.rows // self.ranks):
+            for turn in range(self.turns):
                 at = micro_batch_place(self.rank, self.ranks, turn, self.regroup) * self.rows
                 yield indices[at : at + self.rows]
 
@@ -47,12 +44,12 @@ def micro_batch_place(rank: int, ranks: int, turn: int, back_and_forth: bool = T
 
 
 def train_loader(
-    stream: SampleStream, collator: CollateFn, args: PretrainArguments
+    stream: SampleStream, collator: CollateFn, args: PretrainArguments, topology: Topology
 ) -> torch.utils.data.DataLoader[Batch]:
     """It is already sharded: do not pass it to `accelerator.prepare`."""
     return torch.utils.data.DataLoader(
         cast(torch.utils.data.Dataset[Batch], stream),
-        batch_sampler=StepSampler(stream, args),
+        batch_sampler=StepSampler(stream, args, topology),
         collate_fn=collator,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory,
@@ -63,10 +60,6 @@ def train_loader(
     )
 
 
-def planned_samples(stream: SampleStream, collator: CollateFn, args: PretrainArguments) -> float | None:
-    """The run's length, from `max_tokens` or the epochs. None if it is given in steps."""
-    if args.max_tokens is None:
-        return None if args.max_steps > 0 else args.num_train_epochs * stream.epoch_length
-    stream, count = stream.from_start(), min(_MEASURED_SAMPLES, stream.epoch_length)
-    batches = (stream.__getitems__(range(at, min(at + 64, count))) for at in range(0, count, 64))
-    return args.max_tokens * count / sum(int(count_batch(collator(rows), False)[0]) for rows in batches)
+def first_batches(stream: SampleStream, collator: CollateFn, rows: int) -> Iterator[Batch]:
+    """The stream's first `rows` rows, for statistics that must be the same at every start."""
+    return (collator(stream.__getitems__(range(at, min(at + 64, rows)))) for at in range(0, rows, 64))

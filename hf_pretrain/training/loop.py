@@ -1,4 +1,4 @@
-"""The guarantees of `PretrainTrainer` for a plain Accelerate loop: a thin adapter to a `TrainingRun`."""
+"""The guarantees of `PretrainTrainer` for a plain Accelerate loop, which this connects to a `TrainingRun`."""
 
 import contextlib
 import itertools
@@ -12,16 +12,17 @@ from typing import Self
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
+from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import stock_optimizer_name
-from ..checkpointing.layout import Storage
-from ..checkpointing.manifest import read_manifest
-from ..checkpointing.position import TRAINER_STATE
+from ..checkpointing.manifest import TRAINER_STATE
 from ..checkpointing.weights import OPTIMIZER, load_optimizer, load_weights, save_optimizer, save_shards, save_weights
 from ..compat.fsdp import hidden_from_state
+from ..compat.released_scripts import recipe_run
 from ..compat.versions import checkpoint_activations
 from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed.collectives import rank
+from ..distributed.topology import Topology
 from ..errors import InputError
 from ..interfaces import Batch, CollateFn, Json, MapDataset, tokenizer_of
 from ..metrics.step_stats import field_of
@@ -30,8 +31,9 @@ from ..modeling.adapters import has_adapter
 from ..modeling.facts import config_of
 from ..modeling.sharding import shard
 from ..storage import read_json, write_json
-from .arguments import PretrainArguments
+from .arguments import PretrainArguments, copy_arguments
 from .checks.unused_parameters import has_unused_parameters
+from .folder import RunFolder
 from .loader import train_loader
 from .optim.optimizers import OptimizerSettings, make_optimizer
 from .optim.schedule import stock_schedule
@@ -62,6 +64,7 @@ class ResumableLoop:
         collator: Turns the stream's rows into a batch that has `labels`.
         stream: The training data.
         optimizer: By default the one that `args` choose, as for `PretrainTrainer`.
+        run: Inside a `Recipe`, what `recipe.plan_run` returns.
     """
 
     def __init__(
@@ -72,8 +75,11 @@ class ResumableLoop:
         collator: CollateFn,
         stream: SampleStream,
         optimizer: torch.optim.Optimizer | None = None,
+        *,
+        run: TrainingRun | None = None,
     ) -> None:
-        run = self.run = TrainingRun.for_arguments(args)
+        run = self.run = run or recipe_run(args, model, collator, stream) or TrainingRun(RunFolder(args.output_dir))
+        run.set_arguments(copy_arguments(args))
         self.accelerator, self.args, self.collator, self.stream = accelerator, run.args, collator, stream
         _check_supported(accelerator, run.args)
         checkpoint_activations(model, run.args)
@@ -82,12 +88,12 @@ class ResumableLoop:
         run.set_data(stream)
         if run.args.push_to_hub:
             run.open_repo()
-        if run.storage.backend == "ddp" and accelerator.ddp_handler is None:
+        if run.topology.backend == "ddp" and accelerator.ddp_handler is None:
             search = run.args.ddp_find_unused_parameters
             search = has_unused_parameters(model, collator) if search is None else search
             accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=search)
         run.choose_speedups()
-        self._keep_adamw_of_format_1()
+        self._check_optim()
         optimizer = optimizer or make_optimizer(model, run.args)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
@@ -101,7 +107,6 @@ class ResumableLoop:
     def __enter__(self) -> Self:
         run = self.run
         with contextlib.ExitStack() as stack:
-            stack.enter_context(run.opened())
             stack.enter_context(run.training("ResumableLoop", self.args.resume_from_checkpoint or True))
             self._schedule = run.plan.schedule or stock_schedule(self.args, run.plan.max_steps)
             self.step = run.step
@@ -127,15 +132,13 @@ class ResumableLoop:
         """Each step's micro-batches, on the device."""
         run, args = self.run, self.args
         assert run.position is not None
-        self.stream.offset = run.position.samples
-        self.stream.num_samples = len(self) * run.plan.global_batch
-        loader = iter(train_loader(self.stream, self.collator, args))
+        loader = iter(train_loader(run.position.stream, self.collator, args, run.topology))
         self.model.train()
         run.compile()
         run.metrics.restart_clock()
         while len(self):
             start = time.perf_counter()
-            batches = list(itertools.islice(loader, args.gradient_accumulation_steps))
+            batches = list(itertools.islice(loader, run.plan.accumulation))
             run.stats.add_data_seconds(time.perf_counter() - start)
             self._num_labels = run.count_labels(batches)
             for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
@@ -177,7 +180,7 @@ class ResumableLoop:
         return self.run.log_line() | {"learning_rate": self.optimizer.param_groups[0]["lr"]}
 
     def interval(self, steps: float | None) -> int:
-        """A setting such as `logging_steps`, as a number of steps. Below 1 it is a share of the run."""
+        """A setting such as `logging_steps`, as a number of steps. Below 1 it is a fraction of the run."""
         return self.run.plan.interval(steps)
 
     def every(self, steps: float | None) -> bool:
@@ -190,7 +193,7 @@ class ResumableLoop:
         stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
         updated = self._has_loss and all(parameter.grad is None for parameter in self.model.parameters())
         with self.run.interruptible_evaluation() if updated else contextlib.nullcontext():
-            results = self.run.evaluator(stream)
+            results = self.run.evaluate(stream)
         self.run.metrics.restart_clock()
         return {f"eval_{name}": value for name, value in results.items()}
 
@@ -216,38 +219,33 @@ class ResumableLoop:
             "metrics": metrics,
         }
 
-    def _keep_adamw_of_format_1(self) -> None:
-        """In checkpoint format 1 the loop used AdamW whatever `optim` said. Such a run keeps it."""
+    def _check_optim(self) -> None:
         if stock_optimizer_name(self.args) == "adamw":
             return
-        with self.run.opened():
-            checkpoint = self.run.checkpoint or self.run.find_checkpoint(self.args.resume_from_checkpoint or True)
-        manifest = read_manifest(checkpoint) if checkpoint else {}
-        if manifest.get("format_version") == 1 or manifest.get("ignores_optim"):
+        self.run.choose_checkpoint(self.args.resume_from_checkpoint or True)
+        if not self.run.metadata.switches.loop_follows_optim:
             logger.warning("This run began with AdamW, and keeps it. --optim applies to new runs.")
-            self.args.optim, self.run.notes["ignores_optim"] = "adamw_torch", True
+            self.args.optim = "adamw_torch"
 
-    def _load(self, checkpoint: Path) -> None:
-        state, settings = read_json(checkpoint / TRAINER_STATE), OptimizerSettings(self.optimizer)
+    def _load(self, checkpoint: Checkpoint) -> None:
+        path, stored = checkpoint.path, checkpoint.layout
+        state, settings = read_json(path / TRAINER_STATE), OptimizerSettings(self.optimizer)
         self.log_history, self._tracker_runs = state["log_history"], state["tracker_runs"]
-        stored = Storage.of_checkpoint(checkpoint)
-        ours = stored.portable and (
-            "fsdp2" in (stored.backend, self.run.storage.backend) or (checkpoint / OPTIMIZER).exists()
-        )
+        ours = stored.portable and ("fsdp2" in (stored.backend, self.run.layout.backend) or (path / OPTIMIZER).exists())
         if ours:
-            load_weights(self.run.model, checkpoint, self.accelerator.device)
-            load_optimizer(self.optimizer, checkpoint)
+            load_weights(self.run.model, path, self.accelerator.device)
+            load_optimizer(self.optimizer, path)
         with self._without_model_and_optimizer() if ours else contextlib.nullcontext():
-            self.accelerator.load_state(str(checkpoint), load_kwargs={"weights_only": True})
+            self.accelerator.load_state(str(path), load_kwargs={"weights_only": True})
         settings.reapply()
 
     def _write(self, folder: Path) -> None:
-        model, storage = self.run.model, self.run.storage
-        ours = storage.backend == "fsdp2" or (storage.portable and has_adapter(model))
-        if storage.layout == "sharded":
+        model, layout = self.run.model, self.run.layout
+        ours = layout.backend == "fsdp2" or (layout.portable and has_adapter(model))
+        if layout.kind == "sharded":
             save_shards(model, self.optimizer, folder)
         elif ours:
-            save_weights(model, folder, storage)
+            save_weights(model, folder, layout)
             save_optimizer(self.optimizer, folder)
         with self._without_model_and_optimizer() if ours else contextlib.nullcontext():
             self.accelerator.save_state(str(folder))
@@ -266,5 +264,5 @@ def _check_supported(accelerator: Accelerator, args: PretrainArguments) -> None:
         raise InputError("Leave the Accelerator's gradient_accumulation_steps at 1, and set it in the arguments.")
     if "epoch" in (args.save_strategy, args.eval_strategy, args.logging_strategy):
         raise InputError("A plain loop does not count epochs. Use --save_steps, --eval_steps and --logging_steps.")
-    if accelerator.distributed_type == "DEEPSPEED":
+    if Topology.of_accelerator(accelerator).is_deepspeed:
         raise InputError("DeepSpeed takes over a loop's accumulation and steps. Use it through PretrainTrainer.")

@@ -1,39 +1,77 @@
-"""The numbers that a run derives from its arguments."""
+"""A run's length and batch. Training, the rules and the dry run all take them from here."""
 
 import dataclasses
 import math
-from typing import Self
+from fractions import Fraction
+from typing import NamedTuple, Self
 
-from ..checkpointing.position import Progress, steps_for
-from ..distributed.collectives import global_batch
+from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.position import epoch_length, steps_for
+from ..data.sampling.stream import SampleStream
+from ..distributed.topology import Topology
+from ..interfaces import CollateFn
+from ..metrics.step_stats import count_batch
 from .arguments import PretrainArguments
+from .loader import first_batches
 from .optim.schedule import Schedule
+
+_MEASURED_ROWS = 1024
+
+
+class DataSize(NamedTuple):
+    """The rows of an epoch, and the mean number of tokens in a row."""
+
+    rows: float
+    row_tokens: Fraction | int
+
+    @classmethod
+    def of(
+        cls, stream: SampleStream, collator: CollateFn, args: PretrainArguments, checkpoint: Checkpoint | None
+    ) -> Self:
+        """It reads rows only if the run's length is given in tokens."""
+        count = min(_MEASURED_ROWS, stream.full_length)
+        batches = first_batches(stream, collator, count) if args.max_tokens else ()
+        tokens = sum(int(count_batch(batch, False)[0]) for batch in batches)
+        return cls(epoch_length(stream, checkpoint.position if checkpoint else None), Fraction(tokens, count))
+
+    def samples(self, args: PretrainArguments) -> float:
+        """What `max_tokens`, or else the epochs, ask for."""
+        return float(args.max_tokens / self.row_tokens) if args.max_tokens else args.num_train_epochs * self.rows
 
 
 @dataclasses.dataclass(frozen=True)
 class RunPlan:
-    """Made anew at each start, from the arguments and the checkpoint. Neither is changed.
+    """Made at each start, from the arguments and the checkpoint. Neither is changed.
 
     Attributes:
-        global_batch: Samples in a step, over all ranks and micro-batches.
-        max_steps: The last step. A length in epochs or tokens stays the same data if the global batch changes.
-        schedule: The learning rate's course. None for the kinds that only `transformers` has.
+        micro_batch: Rows in one forward pass on one rank.
+        global_batch: Rows in a step, over all ranks and micro-batches.
+        samples: The run's length, unless that is given in steps. It stays the same if the global batch changes.
+        max_steps: The last step.
+        schedule: The learning rate by step. None for the kinds that only `transformers` has.
         keep_step: The step before the decay, if a checkpoint of it is to be kept.
     """
 
+    micro_batch: int
+    accumulation: int
     global_batch: int
+    samples: float | None
     max_steps: int
     schedule: Schedule | None
     keep_step: int | None
 
     @classmethod
-    def of(cls, args: PretrainArguments, samples: float | None, progress: Progress) -> Self:
-        """`samples` is the run's length, unless that is given in steps."""
-        max_steps = args.max_steps if samples is None else steps_for(samples, global_batch(args), progress)
-        schedule = Schedule.of(args, max_steps)
-        keep = schedule is not None and args.save_plateau_end and args.save_strategy != "no"
-        return cls(global_batch(args), max_steps, schedule, schedule.plateau_end if schedule and keep else None)
+    def of(
+        cls, args: PretrainArguments, topology: Topology, size: DataSize | None, checkpoint: Checkpoint | None
+    ) -> Self:
+        """`size` is None for an iterable dataset."""
+        batch = topology.global_batch(args)
+        samples = size.samples(args) if size and (args.max_tokens or args.max_steps <= 0) else None
+        steps = args.max_steps if samples is None else steps_for(samples, batch, checkpoint)
+        schedule = Schedule.of(args, steps)
+        keep_step = schedule.plateau_end if schedule and args.save_plateau_end and args.save_strategy != "no" else None
+        return cls(args.train_batch_size, args.gradient_accumulation_steps, batch, samples, steps, schedule, keep_step)
 
     def interval(self, steps: float | None) -> int:
-        """A setting such as `logging_steps`, as a number of steps. Below 1 it is a share of the run."""
+        """A setting such as `logging_steps`, as a number of steps. Below 1 it is a fraction of the run."""
         return math.ceil(steps * self.max_steps if steps < 1 else steps) if steps else 0

@@ -1,153 +1,149 @@
 """The core of a training run, which `PretrainTrainer`, `ResumableLoop` and `Recipe` share."""
 
 import contextlib
-import contextvars
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from transformers import TrainingArguments
 
+from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import check_same_training, describe_training
-from ..checkpointing.layout import Storage, check_storage
+from ..checkpointing.layout import CheckpointLayout, check_layout
 from ..checkpointing.manager import CheckpointManager
-from ..checkpointing.manifest import read_manifest
-from ..checkpointing.position import DataPosition, read_progress
+from ..checkpointing.metadata import CheckpointMetadata
+from ..checkpointing.position import DataPosition
 from ..checkpointing.resume import choose_checkpoint
 from ..compat.columns import ModelColumnsOnly
 from ..data.sampling.stream import SampleStream
 from ..device_batch import to_device
-from ..distributed.collectives import on_all, on_main, rank, world_size
+from ..distributed.collectives import on_all, on_main, rank
+from ..distributed.topology import Topology
 from ..errors import InputError
-from ..evaluation.evaluators import Evaluator
+from ..evaluation.evaluation import Evaluation, Evaluator
+from ..evaluation.held_out_loss import held_out_loss, variant_losses, wrong_source_loss
+from ..evaluation.metric_modules import MetricModules
 from ..hub.backup import Backup
+from ..hub.card import write_card
 from ..hub.publisher import create_repo, publish
 from ..hub.repo import Repo
-from ..interfaces import Batch, CollateFn, Json
+from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
 from ..metrics.smoothed import SmoothedMetrics
 from ..metrics.step_stats import StepStats, count_labels
 from ..modeling.facts import config_of
 from ..modeling.sharding import keep_gradients_sharded, shard
 from ..modeling.token_ids import save_ids
-from .arguments import PretrainArguments, copy_arguments
+from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
+from .checks.extension import check_extension
 from .checks.isolation import check_isolation
 from .checks.preflight import check_savable
 from .checks.setup import check_launch, check_model
-from .compilation import FEWEST_STEPS, BlockCompiler, takes_blocks
+from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .folder import RunFolder
-from .loader import planned_samples
-from .plan import RunPlan
+from .plan import DataSize, RunPlan
 from .stopping import STOP_REQUESTS
 
 logger = logging.getLogger(__name__)
 
-_INHERITED = (
-    "origin",
-    "conventions",
-    "corpora",
-)  # What a recipe has recorded stays true when another script resumes its run.
-_open_run: contextvars.ContextVar["TrainingRun | None"] = contextvars.ContextVar("open_run", default=None)
-
 
 class TrainingRun:
-    """Everything about a run that does not depend on who drives the steps. Every rank makes the same calls:
+    """Everything about a run that is the same for a Trainer and a plain loop. Every rank makes the same calls:
 
-        run = TrainingRun.for_arguments(args)
+        run = TrainingRun(RunFolder(args.output_dir))
+        run.set_arguments(copy_arguments(args))
         run.set_model(accelerator, model, collator)
         run.set_data(stream)
         run.choose_speedups()
-        with run.opened(), run.training("MyLoop", resume=True):   # Chooses a checkpoint, checks it, seeks the data.
-            ...                                                   # The adapter loads weights and optimizer.
+        with run.training("MyLoop", resume=True):     # Chooses a checkpoint, checks it, and seeks the data.
+            ...                                       # The caller loads the weights and the optimizer.
             run.compile()
             num_labels = run.count_labels(batches)
-            loss = run.loss(model, batch, num_labels)             # For each micro-batch, with backward.
+            loss = run.loss(model, batch, num_labels) # For each micro-batch, with backward.
             run.add_micro_batch(batch, loss)
-            run.end_step(step)                                    # After the optimizer's step.
-            run.save(write)                                       # When one is due, or `run.should_stop()`.
+            run.end_step(step)                        # After the optimizer's step.
+            run.save(write)                           # When one is due, or `run.should_stop()`.
+
+    Args:
+        checkpoint: The one that training resumes from, if a recipe has chosen it already.
+        metadata: What a recipe wants its checkpoints to record.
 
     Attributes:
-        args: The run's own copy of the arguments.
-        checkpoint: The one that training resumes from, if any.
+        stream: The user's own, which stays at its start. Training reads `position.stream`.
+        evaluators: Each adds its results to every evaluation.
         step: The last step that has ended.
         stopped_by: Why the last training ended early, if it was asked to.
-        notes: More entries for each checkpoint's manifest.
     """
 
-    # From `set_model` and `set_data`:
+    # From the three `set_` methods:
+    args: PretrainArguments
     accelerator: Accelerator
+    topology: Topology
+    layout: CheckpointLayout
     model: torch.nn.Module
     collator: CollateFn
-    storage: Storage
     loss_computer: LossComputer
-    chunked_loss: bool
-    evaluator: Evaluator
+    evaluators: list[Evaluator]
+    stream: SampleStream | None
     plan: RunPlan
     # From `training`:
     stats: StepStats
     metrics: SmoothedMetrics
 
-    def __init__(self, args: TrainingArguments) -> None:
-        self.stop = STOP_REQUESTS
-        self.folder = RunFolder(Path(str(args.output_dir)), self.stop)
-        self.checkpoint: Path | None = None
+    def __init__(
+        self, folder: RunFolder, checkpoint: Checkpoint | None = None, metadata: CheckpointMetadata | None = None
+    ) -> None:
+        self.folder, self.checkpoint, self._recipe_metadata = folder, checkpoint, metadata
         self.position: DataPosition | None = None
-        self.stream: SampleStream | None = None
         self.stopped_by: str | None = None
-        self.notes: Json = {}
         self.step = 0
+        self.compiles_blocks = False
         self._repo: Repo | None = None
-        self._checkpoints: CheckpointManager | None = None
-        self._correct: torch.Tensor | None = None
         self._token: str | None = None
-        self._depth = 0
-        self._compiles = False
+        self._correct: torch.Tensor | None = None
         self._compiled = contextlib.ExitStack()
-        self._use_arguments(args)
+        self._compiler: BlockCompiler | None = None
+        self._before_eval_batch: Callable[[], None] = lambda: None
 
-    @classmethod
-    def for_arguments(cls, args: TrainingArguments) -> "TrainingRun":
-        """The run that a `Recipe` has opened in `args.output_dir`, unless that is training already. Else a new one.
-
-        This is how a Trainer or a loop, whose constructors take no run, comes to share the recipe's.
-        """
-        run = _open_run.get()
-        if run is None or run.folder.path != Path(str(args.output_dir)) or run._depth > 1:
-            return cls(args)
-        run._use_arguments(args)
-        return run
-
-    def follow(self, args: PretrainArguments) -> None:
-        """Take up changes that the user has made to the run's own arguments since it was set up."""
-        if Path(str(args.output_dir)) != self.folder.path:
-            if self._depth:
-                raise InputError("output_dir cannot change inside a Recipe. Give it with --output_dir.")
-            self.folder = RunFolder(Path(str(args.output_dir)), self.stop)
-        self.args, self._token, args.hub_token = args, args.hub_token or self._token, None
-        if args.chunked_loss != self.chunked_loss:
-            self.set_model(self.accelerator, self.model, self.collator)
+    @property
+    def metadata(self) -> CheckpointMetadata:
+        """When another script resumes a recipe's run, the settings no longer apply. The rest stays true."""
+        if self._recipe_metadata is not None or self.checkpoint is None:
+            return self._recipe_metadata or CheckpointMetadata()
+        stored = self.checkpoint.metadata
+        return CheckpointMetadata(origin=stored.origin, corpora=stored.corpora, switches=stored.switches)
 
     # Setting up
 
+    def set_arguments(self, args: PretrainArguments) -> None:
+        """`args` must be the run's own copy. Call this again after the user may have changed them."""
+        if not self.folder.is_for(args):
+            if self.folder.holders:
+                raise InputError("output_dir cannot change inside a Recipe. Give it with --output_dir.")
+            self.folder = RunFolder(args.output_dir)
+        self.args, self._token = args, args.hub_token or self._token
+        args.hub_token = None  # The Trainer pickles its arguments.
+
     def set_model(self, accelerator: Accelerator, model: torch.nn.Module, collator: CollateFn) -> None:
         """Check the launch and the model, and under FSDP2 shard it. Call this before `accelerator.prepare`."""
-        check_launch(self.args, accelerator, model)
+        args, self.topology = self.args, Topology.of_accelerator(accelerator)
+        check_launch(args, accelerator, self.topology, model)
         check_model(model, collator)
         shard(model, accelerator)
         self.accelerator, self.model, self.collator = accelerator, model, collator
-        self.storage = Storage.of_run(accelerator)
-        self.chunked_loss = self.args.chunked_loss
-        self.loss_computer = LossComputer(model, self.chunked_loss and self.args.n_gpu <= 1, collator)
-        self.evaluator = Evaluator(self.loss_computer, collator, accelerator, self.args)
+        self.layout = CheckpointLayout.of_run(self.topology, accelerator)
+        self.loss_computer = LossComputer(model, args.chunked_loss and args.n_gpu <= 1, collator)
+        self.evaluators = [held_out_loss, wrong_source_loss, variant_losses]
+        if args.metrics:
+            self.evaluators.append(MetricModules(args.metrics))
 
     def set_data(self, stream: SampleStream | None) -> None:
-        """`stream` is None for an iterable dataset, which cannot seek."""
-        self.stream = stream
-        self._make_plan(None)
+        """Plan the run. `stream` is None for an iterable dataset, which cannot seek."""
+        size = None if stream is None else DataSize.of(stream, self.collator, self.args, self.checkpoint)
+        self.stream, self.plan = stream, RunPlan.of(self.args, self.topology, size, self.checkpoint)
 
     def set_length(self, max_steps: int) -> None:
         """For an iterable dataset, whose run only the Trainer can measure."""
@@ -156,11 +152,12 @@ class TrainingRun:
     def choose_speedups(self, own_loss: bool = True) -> None:
         """Call this once the data is set, and before `accelerator.prepare`."""
         args, steps, ddp = self.args, self.plan.max_steps, self.accelerator.ddp_handler
-        obstacle = None if own_loss else "the loss is not ours"
+        obstacle = obstacle_to_blocks(self.model, args, self.topology) if own_loss else "the loss is not ours"
         obstacle = "the dataset is iterable" if self.stream is None else obstacle
-        self._compiles = takes_blocks(self.model, args, self.accelerator, steps, obstacle)
+        self.compiles_blocks = takes_blocks(self.model, args, self.accelerator, steps, obstacle)
+        self._compiler = BlockCompiler(self.loss_computer, args.device) if self.compiles_blocks else None
         self.loss_computer.fuses = bool(args.torch_compile) or steps >= FEWEST_STEPS
-        if self.storage.backend == "ddp" and args.device.type == "cuda" and ddp is not None:
+        if self.topology.backend == "ddp" and args.device.type == "cuda" and ddp is not None:
             ddp.gradient_as_bucket_view = True  # Gradients are not copied back from the buckets.
 
     def probe_model(self) -> None:
@@ -177,71 +174,56 @@ class TrainingRun:
         self._repo = Repo(name, token or self._token, private, args.hub_revision, args.hub_timeout)
         return create_repo(self._repo)
 
-    # Opening and closing
+    # Starting and resuming
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Hold the folder and the signals, and keep `status.json` true. A `Recipe` has done so already."""
-        with contextlib.ExitStack() as stack:
-            self._depth += 1
-            stack.callback(lambda: setattr(self, "_depth", self._depth - 1))
-            if self._depth > 1:
-                yield
-                return
-            stack.enter_context(
-                self.folder.held(self.args.save_strategy != "no" and getattr(self.args, "trains", True))
-            )
-            stack.callback(_open_run.reset, _open_run.set(self))
-            yield
-            self.wait_for_backup()
-
-    def find_checkpoint(self, resume: str | bool | None) -> Path | None:
+    def choose_checkpoint(self, resume: str | bool | None) -> None:
         """True takes the newest valid one, if there is any. A path, or `hf://owner/repo`, must exist and be valid."""
-        return on_main(lambda: choose_checkpoint(self.folder.path, resume, self._token))
+        is_chosen = self._recipe_metadata and self.checkpoint and resume == str(self.checkpoint.path)
+        if self.folder.has_started or not is_chosen:
+            with self.folder.held():
+                self.checkpoint = on_main(lambda: choose_checkpoint(self.folder.path, resume, self._token))
 
     @contextlib.contextmanager
-    def training(self, adapter: str, resume: str | bool | None, window: int = 20) -> Iterator[None]:
-        """Choose the checkpoint, refuse it if it is not this run's, and put the data and the metrics where it stopped.
+    def training(self, writer: str, resume: str | bool | None, window: int = 20) -> Iterator[None]:
+        """Hold the folder, refuse a checkpoint of another run, and restore the data position and the metrics.
 
         Args:
-            adapter: The name that checkpoints record, since each adapter lays out its files differently.
-            resume: As for `find_checkpoint`.
+            writer: The name that checkpoints record, since a Trainer and a loop lay out their files differently.
+            resume: As for `choose_checkpoint`.
             window: How many steps the metrics are smoothed over.
         """
-        args, facts = self.args, describe_training(self.model, self.args, adapter)
-        self.stop.begin_training(args.max_runtime, args.stop_timeout, args.device)
-        if self.folder.has_started or resume != str(self.checkpoint):  # Otherwise a `Recipe` has just checked it.
-            self.checkpoint = self.find_checkpoint(resume)
-        if self.checkpoint is not None:
-            check_storage(self.checkpoint, self.storage)
-            check_same_training(self.checkpoint, self.model, facts)
-            logger.info("Resuming from %s.", self.checkpoint)
-        progress = read_progress(self.checkpoint)
-        self._make_plan(self.checkpoint)
-        self.step = progress.step
-        if self.stream is not None:
-            self.position = DataPosition(self.stream, self.collator, self.plan.global_batch, self.plan.max_steps)
-            self.position.start(progress.step, progress.position, args.skip_samples, args.accept_data_change)
-        self.stats, self._guard = StepStats(args.device, self.loss_computer.causal), DivergenceGuard()
-        self.metrics = SmoothedMetrics(self.model, args, window, args.peak_tflops, progress.metrics)
-        self._keep_objective_of_format_1()
-        save_ids(self.model, self.collator)
-        on_all(lambda: check_savable(self.model, self.collator))
-        self._start_saving(facts)
-        self.folder.has_started, self.stopped_by = True, None
-        with self.loss_computer.attached(), self._compiled:
-            yield
-        self.check_finite()
-        self.stopped_by = self.stop.reason
-        self.folder.ended_early = "the training script" if self.step < self.plan.max_steps else None
+        args, identity = self.args, describe_training(self.model, self.args, writer)
+        with self.folder.held(shared=args.save_strategy != "no"):
+            STOP_REQUESTS.begin_training(args.max_runtime, args.stop_timeout, args.device)
+            self.choose_checkpoint(resume)
+            if checkpoint := self.checkpoint:
+                check_layout(checkpoint.path, checkpoint.layout, self.layout)
+                check_same_training(checkpoint, self.model, identity)
+                logger.info("Resuming from %s.", checkpoint.path)
+            self.step = checkpoint.step if checkpoint else 0
+            self.set_data(self.stream)  # The checkpoint may change the plan.
+            self._seek_data()
+            self.stats, self._guard = StepStats(args.device, self.loss_computer.causal), DivergenceGuard()
+            stored_metrics = checkpoint.metrics if checkpoint else {}
+            self.metrics = SmoothedMetrics(self.model, args, window, args.peak_tflops, stored_metrics)
+            self._choose_router_loss()
+            save_ids(self.model, self.collator)
+            on_all(lambda: check_savable(self.model, self.collator))
+            self._start_saving(identity)
+            self.folder.has_started, self.stopped_by = True, None
+            with self.loss_computer.attached(), self._compiled:
+                yield
+            self.check_finite()
+            self.stopped_by = STOP_REQUESTS.reason
+            self.folder.ended_early = "the training script" if self.step < self.plan.max_steps else None
 
     # A step
 
     def compile(self) -> None:
         """If `choose_speedups` chose to, once the model is prepared. Calling it again changes nothing."""
-        if self._compiles and self.stream is not None and self.step < self.plan.max_steps:
-            self._compiles, compiler = False, BlockCompiler(self.loss_computer, self.args.device)
-            self._compiled.enter_context(compiler.compiled(self.stream, self.collator, self.args.train_batch_size))
+        compiler, self._compiler = self._compiler, None
+        if compiler is not None and self.stream is not None and self.step < self.plan.max_steps:
+            self._compiled.enter_context(compiler.compiled(self.stream, self.collator, self.plan.micro_batch))
             self.metrics.restart_clock()
 
     def count_labels(self, batches: list[Batch]) -> torch.Tensor:
@@ -258,7 +240,7 @@ class TrainingRun:
             self.stats.add_router_loss(score.router_loss)
         if num_labels is None:
             return score.loss / max(len(score.labels), 1)
-        return score.loss * world_size() / num_labels  # DDP and FSDP average the ranks' gradients.
+        return score.loss * self.topology.data_size / num_labels  # DDP and FSDP average the ranks' gradients.
 
     def add_micro_batch(self, batch: Batch, loss: torch.Tensor) -> None:
         """Count it for the metrics. `loss` is what went into `backward`."""
@@ -277,75 +259,81 @@ class TrainingRun:
 
     def should_stop(self) -> bool:
         """Whether to save and leave now. Ask once after each step."""
-        return self.step < self.plan.max_steps and self.stop.agree(self.step)
+        return self.step < self.plan.max_steps and STOP_REQUESTS.agree(self.step)
 
     def log_line(self) -> dict[str, float]:
         stage = self.position.stage_metrics() if self.position else {}
         return self.metrics.line(steps_left=self.plan.max_steps - self.step) | stage
 
+    # Evaluating
+
+    def evaluate(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
+        evaluation = Evaluation(
+            self.loss_computer,
+            self.collator,
+            stream,
+            self.topology,
+            self.accelerator.device,
+            self.args.eval_batch_size,
+            self._before_eval_batch,
+            on_batch,
+        )
+        with self.accelerator.autocast():
+            return evaluation.run(self.evaluators)
+
     @contextlib.contextmanager
     def interruptible_evaluation(self) -> Iterator[None]:
         """A signal makes an evaluation in this block raise `Stopped`, on all ranks. The caller then saves."""
-        self.evaluator.before_batch, self.stop.device = self.stop.raise_if_signalled, self.args.device
+        self._before_eval_batch, STOP_REQUESTS.device = STOP_REQUESTS.raise_if_signalled, self.args.device
         try:
             yield
         finally:
-            self.evaluator.before_batch = lambda: None
+            self._before_eval_batch = lambda: None
 
     # Saving and publishing
 
     def check_finite(self) -> None:
         """Raise if the run has diverged. Under a gradient scaler a few bad steps are skipped, and do no harm."""
-        fp16_deepspeed = self.storage.layout == "deepspeed" and self.args.mixed_precision == "fp16"
+        fp16_deepspeed = self.topology.is_deepspeed and self.args.mixed_precision == "fp16"
         self._guard.check(self.model, scaled=self.accelerator.scaler is not None or fp16_deepspeed)
 
     def save(self, write: Callable[[Path], None], best_step: int | None = None) -> None:
         """Make a checkpoint of this step, whole or not at all. Every rank's `write` fills the same folder."""
-        assert self._checkpoints is not None
+        assert self.folder.checkpoints is not None
         self.check_finite()
-        self._checkpoints.save(self.step, write, best_step)
+        self.folder.checkpoints.save(self.step, write, best_step)
         self.metrics.restart_clock()
 
-    def wait_for_backup(self) -> None:
-        """After a stop request, for `stop_timeout` seconds at most."""
-        if self._checkpoints is not None:
-            self._checkpoints.wait_for_backup(self.stop.overdue)
+    def write_card(self, data: Sequence[str] = (), results: dict[str, float] | None = None) -> None:
+        """On rank 0, once the model and `trainer_state.json` are in the folder."""
+        final = dataclasses.replace(Checkpoint.open(self.folder.path, verify=False), metadata=self.metadata)
+        write_card(final, self.args, self.collator, data, results)
 
     def publish(self, message: str | None) -> str | None:
         """Upload the final model, from rank 0. The others do not wait for it."""
         if self._repo is None or rank() != 0:
             return None
-        self.wait_for_backup()
-        return publish(self._repo, self.folder.path, message, self.stop.overdue)
+        self.folder.wait_for_backup()
+        return publish(self._repo, self.folder.path, message, STOP_REQUESTS.overdue)
 
-    def _use_arguments(self, args: TrainingArguments) -> None:
-        self.args = copy_arguments(args)
-        self._token, self.args.hub_token = args.hub_token, None  # The Trainer pickles its arguments.
+    def _seek_data(self) -> None:
+        args, plan, stored = self.args, self.plan, self.checkpoint.position if self.checkpoint else None
+        if self.stream is not None:
+            self.position = DataPosition(self.stream, self.collator, plan.global_batch, plan.max_steps, plan.samples)
+            self.position.start(self.step, stored, args.skip_samples, args.accept_data_change)
 
-    def _keep_objective_of_format_1(self) -> None:
-        """There, a mixture of experts had a balance loss only if its config asked for the routers' logits."""
-        stored = read_manifest(self.checkpoint) if self.checkpoint else {}
-        asked = getattr(config_of(self.model), "output_router_logits", False)
-        if (
-            self.loss_computer.router_coefficient
-            and not asked
-            and (stored.get("format_version") == 1 or stored.get("no_router_loss"))
-        ):
+    def _choose_router_loss(self) -> None:
+        asked = self.metadata.switches.adds_router_loss or getattr(config_of(self.model), "output_router_logits", False)
+        if self.loss_computer.router_coefficient and not asked:
             logger.warning("This run began with no balance loss. To add it, set the config's output_router_logits.")
-            self.loss_computer.router_coefficient, self.notes["no_router_loss"] = 0.0, True
+            self.loss_computer.router_coefficient = 0.0
 
-    def _make_plan(self, checkpoint: Path | None) -> None:
-        samples = None if self.stream is None else planned_samples(self.stream, self.collator, self.args)
-        self.plan = RunPlan.of(self.args, samples, read_progress(checkpoint))
-
-    def _start_saving(self, facts: dict[str, str]) -> None:
-        args, backup = self.args, None
-        self.wait_for_backup()
+    def _start_saving(self, identity: dict[str, str]) -> None:
+        args, backup, keep_steps = self.args, None, [self.plan.keep_step]
+        self.folder.wait_for_backup()
         if self._repo is not None and args.hub_strategy != "end" and rank() == 0:
             backup = Backup(self._repo, keep_all=args.hub_strategy == "all_checkpoints")
-        stored = read_manifest(self.checkpoint) if self.checkpoint else {}
-        inherited = {name: stored[name] for name in _INHERITED if name in stored}
-        manifest = facts | inherited | self.notes | {"storage": dataclasses.asdict(self.storage)}
-        self._checkpoints = CheckpointManager(
-            self.folder.path, args.save_total_limit, manifest, self.plan.keep_step, backup
-        )
+        if self.checkpoint is not None and self.position is not None:
+            keep_steps.append(check_extension(args, self.checkpoint, self.position))
+        facts = identity | dataclasses.asdict(self.metadata) | {"layout": dataclasses.asdict(self.layout)}
+        self.folder.checkpoints = CheckpointManager(self.folder.path, args.save_total_limit, facts, keep_steps, backup)

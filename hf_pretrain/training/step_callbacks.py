@@ -5,6 +5,7 @@ from collections.abc import Callable
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .run import TrainingRun
+from .stopping import STOP_REQUESTS
 
 
 class EndStepCallback(TrainerCallback):
@@ -41,5 +42,5 @@ class StopCallback(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if self.run.stop.reason:
+        if STOP_REQUESTS.reason:
             control.should_save = control.should_evaluate = False

@@ -35,6 +35,7 @@ class StopRequests:
         timeout: Seconds after a request for which uploads may go on.
         device: Where the ranks' collectives run.
         reason: Why the run is stopping, once it is.
+        is_announced: Whether the log has said so.
     """
 
     def __init__(self) -> None:
@@ -104,7 +105,7 @@ class StopRequests:
         return True
 
     def _forget(self) -> None:
-        self.reason, self._signalled = None, 0
+        self.reason, self._signalled, self.is_announced = None, 0, False
         self._asked_at: float | None = None
         self._ctrl_c_at: float | None = None
         self._pending = lambda: 0
@@ -132,6 +133,7 @@ class StopRequests:
     def _adopt(self, request: int, when: str) -> bool:
         if request:
             self.reason, self._asked_at = _REASONS[request], self._asked_at or time.monotonic()
+            self.is_announced = True
             if rank() == 0:
                 logger.warning("Stopping %s for %s. The same command resumes from there.", when, self.reason)
         return bool(request)

@@ -1,4 +1,4 @@
-"""The Trainer for pre-training: a thin adapter between `transformers.Trainer` and a `TrainingRun`."""
+"""The Trainer for pre-training: it connects `transformers.Trainer` to a `TrainingRun`."""
 
 import contextlib
 import itertools
@@ -19,22 +19,23 @@ from ..callbacks.metrics import SmoothedMetricsCallback
 from ..callbacks.offset import CheckpointOffsetCallback, read_in_order
 from ..callbacks.trackers import TrackerRunsCallback
 from ..checkpointing import weights
-from ..checkpointing.disk import explain_save_errors
+from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import has_group_rates
-from ..checkpointing.layout import Storage
-from ..checkpointing.position import TRAINER_STATE
+from ..checkpointing.manifest import TRAINER_STATE
 from ..compat.columns import ModelColumnsOnly
+from ..compat.released_scripts import recipe_run
 from ..compat.trainer import ExtensibleTrainer
 from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed.collectives import on_main
-from ..hub.card import refresh_card
+from ..distributed.topology import Topology
 from ..interfaces import Batch, CollateFn, MapDataset, tokenizer_of
 from ..metrics.step_stats import count_labels
 from ..modeling.adapters import has_adapter
-from ..modeling.sharding import wants_ddp
-from .arguments import PretrainArguments, restore_given, set_derived
+from ..storage import explain_write_errors
+from .arguments import PretrainArguments, copy_arguments, restore_given, set_derived
 from .checks.unused_parameters import has_unused_parameters
+from .folder import RunFolder
 from .loader import train_loader
 from .optim.optimizers import OptimizerSettings, make_optimizer
 from .optim.schedule import Schedule
@@ -58,7 +59,7 @@ class PretrainTrainer(ExtensibleTrainer):
 
     It takes the Trainer's arguments, and wraps a map-style dataset in a `SampleStream`. It works on a copy of `args`:
     to change a setting afterwards, set it on `trainer.args`. Ctrl-C, SIGTERM, SIGUSR1 and `max_runtime` make it save
-    and return early, with the reason in `stopped_by`.
+    and return early, with the reason in `stopped_by`. Inside a `Recipe`, give it `run=recipe.plan_run(...)`.
     """
 
     args: PretrainArguments
@@ -80,8 +81,16 @@ class PretrainTrainer(ExtensibleTrainer):
         optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LambdaLR | None] = (None, None),
         optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
         preprocess_logits_for_metrics: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+        *,
+        run: TrainingRun | None = None,
     ) -> None:
-        run = self.run = TrainingRun.for_arguments(args or PretrainArguments())
+        args = args or PretrainArguments()
+        train_dataset = _as_stream(train_dataset, args)
+        stream = train_dataset if isinstance(train_dataset, SampleStream) else None
+        run = self.run = (
+            run or recipe_run(args, model, data_collator, stream) or TrainingRun(RunFolder(args.output_dir))
+        )
+        run.set_arguments(copy_arguments(args))
         self._given_model, self._given_collator = model, data_collator
         self._own_scheduler: torch.optim.lr_scheduler.LambdaLR | None = None
         callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks or []]
@@ -90,7 +99,7 @@ class PretrainTrainer(ExtensibleTrainer):
                 model,
                 run.args,
                 data_collator,
-                cast(Any, _as_stream(train_dataset, run.args)),
+                cast(Any, train_dataset),
                 cast(Any, eval_dataset),
                 processing_class,
                 cast(Any, model_init),
@@ -118,17 +127,18 @@ class PretrainTrainer(ExtensibleTrainer):
         run, smoothing = self.run, self._callback(SmoothedMetricsCallback) or SmoothedMetricsCallback()
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         restore_given(self.args)
-        run.collator = self.data_collator
-        run.follow(self.args)
-        run.set_data(self._stream)
+        run.set_arguments(self.args)
+        run.collator, run.stream = self.data_collator, self._stream
+        if self.args.chunked_loss != self._chunked_loss:
+            self._set_model()
         run.args.peak_tflops = smoothing.peak_tflops or run.args.peak_tflops
         if offset := self._callback(CheckpointOffsetCallback):
             run.args.skip_samples = offset.skip_samples or run.args.skip_samples
             run.args.accept_data_change |= offset.accept_data_change
-        with run.opened(), run.training("PretrainTrainer", resume, smoothing.window), self._attached():
+        with run.training("PretrainTrainer", resume, smoothing.window), self._attached():
             self._apply_plan()
             run.choose_speedups(self._has_own_loss())
-            return super().train(str(run.checkpoint) if run.checkpoint else None, *args, **kwargs)
+            return super().train(str(run.checkpoint.path) if run.checkpoint else None, *args, **kwargs)
 
     def before_first_step(self) -> None:
         """The Trainer has now prepared the model, and loaded the checkpoint."""
@@ -145,7 +155,11 @@ class PretrainTrainer(ExtensibleTrainer):
     def get_train_dataloader(self) -> DataLoader[Batch]:
         if self._stream is None:
             return super().get_train_dataloader()
-        return train_loader(self._stream, self.data_collator, self.args)
+        # The Trainer works out its steps from the loader's length, so that covers the whole run.
+        plan, position = self.run.plan, self.run.position
+        stream = position.stream if position and self.is_in_train else self._stream
+        stream = stream.sliced(stream.offset, plan.max_steps * plan.global_batch)
+        return train_loader(stream, self.data_collator, self.args, self.run.topology)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -193,7 +207,7 @@ class PretrainTrainer(ExtensibleTrainer):
         loss, outputs = super().compute_loss(model, {**inputs, "output_router_logits": True}, True, num_items_in_batch)
         self.run.stats.add_router_loss(outputs["aux_loss"].detach() * labels)
         if self.compute_loss_func is None and self.label_smoother is not None:  # A function finds it in `outputs`.
-            share = 1 if num_items_in_batch is None else labels * self.args.world_size / num_items_in_batch
+            share = 1 if num_items_in_batch is None else labels * self.run.topology.data_size / num_items_in_batch
             loss = loss + self.run.loss_computer.router_coefficient * outputs["aux_loss"] * share
         return (loss, outputs) if return_outputs else loss
 
@@ -230,7 +244,8 @@ class PretrainTrainer(ExtensibleTrainer):
 
     def may_have_unused_parameters(self) -> bool:
         model = self._given_model
-        return model is None or not wants_ddp(self.args) or has_unused_parameters(model, self._given_collator)
+        is_ddp = Topology.of(self.args).backend == "ddp"
+        return model is None or not is_ddp or has_unused_parameters(model, self._given_collator)
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
@@ -276,7 +291,7 @@ class PretrainTrainer(ExtensibleTrainer):
         if not self.is_in_train and self.optimizer is None and not self.is_fsdp_enabled:
             self.run.model.to(self.args.device)
         self.callback_handler.eval_dataloader = dataloader
-        results = self.run.evaluator(
+        results = self.run.evaluate(
             stream, lambda: self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         )
         metrics = {f"{prefix}_{name}": value for name, value in results.items()} | stock
@@ -296,19 +311,19 @@ class PretrainTrainer(ExtensibleTrainer):
         self.run.save(write, best_step=self.state.best_global_step)
 
     def save_weights(self, folder: Path, in_checkpoint: bool) -> bool:
-        storage = self.run.storage
-        if storage.backend in ("single", "ddp", "fsdp1") and not self._has_our_adapter():
+        layout = self.run.layout
+        if layout.backend in ("single", "ddp", "fsdp1") and not self._has_our_adapter():
             return False
-        if not (in_checkpoint and storage.layout == "sharded"):
-            weights.save_weights(self.run.model, folder, storage)
+        if not (in_checkpoint and layout.kind == "sharded"):
+            weights.save_weights(self.run.model, folder, layout)
         if (tokenizer := self.processing_class or tokenizer_of(self.data_collator)) is not None:
-            on_main(explain_save_errors(folder)(lambda: tokenizer.save_pretrained(folder)))
+            on_main(explain_write_errors(folder)(lambda: tokenizer.save_pretrained(folder)))
         return True
 
     def save_optimizer(self, checkpoint: Path) -> bool:
-        if self.run.storage.backend != "fsdp2" or self.optimizer is None or self.lr_scheduler is None:
+        if self.run.layout.backend != "fsdp2" or self.optimizer is None or self.lr_scheduler is None:
             return False
-        if self.run.storage.layout == "sharded":
+        if self.run.layout.kind == "sharded":
             weights.save_shards(self.run.model, self.optimizer, checkpoint)
         else:
             weights.save_optimizer(self.optimizer, checkpoint)
@@ -317,17 +332,16 @@ class PretrainTrainer(ExtensibleTrainer):
         return True
 
     def load_weights(self, checkpoint: Path) -> bool:
-        model, storage = self.run.model, self.run.storage
-        reshards = storage.reshards(Storage.of_checkpoint(checkpoint))
-        if not reshards and not (
-            storage.portable and (weights.has_whole_weights(model, checkpoint) or self._has_our_adapter())
-        ):
-            return False
-        weights.load_weights(model, checkpoint, self.args.device)
-        return True
+        model = self.run.model
+        is_whole = self.run.layout.portable and (
+            self._has_our_adapter() or weights.has_whole_weights(model, checkpoint)
+        )
+        if ours := is_whole or self._reshards(checkpoint):
+            weights.load_weights(model, checkpoint, self.args.device)
+        return ours
 
     def load_optimizer(self, checkpoint: Path) -> bool:
-        if ours := self.run.storage.reshards(Storage.of_checkpoint(checkpoint)):
+        if ours := self._reshards(checkpoint):
             assert self.optimizer is not None and self.lr_scheduler is not None
             weights.load_optimizer(self.optimizer, checkpoint)
             self.lr_scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
@@ -346,7 +360,7 @@ class PretrainTrainer(ExtensibleTrainer):
             self.init_hf_repo(token)
         self.save_without_pushing()
         self.save_state()
-        on_main(lambda: refresh_card(self.run.folder.path, self.args, self.data_collator, self.run.notes))
+        on_main(self.run.write_card)
         return self.run.publish(commit_message)
 
     # Wiring
@@ -364,7 +378,14 @@ class PretrainTrainer(ExtensibleTrainer):
         """One that a user has made may rely on `peft` saving the embeddings as well, and so gets the stock code."""
         return has_adapter(self.run.model) and getattr(self.args, "use_peft", False)
 
+    def _reshards(self, path: Path) -> bool:
+        """`path` is the checkpoint that the run resumes from, or its best one."""
+        resumed = self.run.checkpoint
+        stored = resumed if resumed and resumed.path == path else Checkpoint.open(path, verify=False)
+        return self.run.layout.reshards(stored.layout)
+
     def _set_model(self) -> None:
+        self._chunked_loss = self.args.chunked_loss
         self.run.set_model(self.accelerator, self.model, self.data_collator)
         if not self.is_deepspeed_enabled:  # Until it has prepared the model, ZeRO-3 may not be able to run it.
             self.run.probe_model()
@@ -403,8 +424,6 @@ class PretrainTrainer(ExtensibleTrainer):
         if plan.max_steps > 0:
             intervals = {name: plan.interval(steps) for name in _INTERVALS if (steps := getattr(self.args, name))}
             set_derived(self.args, intervals | {"max_steps": plan.max_steps})
-        if self._stream is not None:
-            self._stream.num_samples = plan.max_steps * plan.global_batch
 
 
 def _as_stream(dataset: Data | None, args: TrainingArguments) -> Data | None:

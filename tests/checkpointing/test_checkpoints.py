@@ -217,4 +217,4 @@ def test_a_stock_checkpoint_is_checked_and_resumed(tmp_path, caplog):
     Trainer(make_model("bart", TOKENIZER), args, COLLATOR, documents(20)).train()
     (tmp_path / "checkpoint-3/optimizer.pt").write_bytes(b"PK")
     assert train(tmp_path).state.global_step == 6
-    assert "optimizer.pt is truncated" in caplog.text and "Going on at sample 8: step 2 times" in caplog.text
+    assert "optimizer.pt is truncated" in caplog.text and "Continuing at sample 8: step 2 times" in caplog.text

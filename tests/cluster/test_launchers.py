@@ -36,7 +36,7 @@ def on_two_machines(text, folder, caches):
 
 def test_two_machines_with_their_own_caches_train_one_job_and_resume_it(finished, text, tmp_path):
     outputs = on_two_machines(text, tmp_path / "whole", tmp_path)
-    assert all("Preparing" in output for output in outputs) and "on 2 process(es)" in outputs[0]
+    assert all("Preparing" in output for output in outputs) and "a step, 2 processes." in outputs[0]
     assert_identical(tmp_path / "whole", finished("bart", "ddp"))
     assert "Resuming" in on_two_machines(text, copy_halfway(tmp_path / "whole", tmp_path / "cut"), tmp_path)[0]
     assert_identical(tmp_path / "cut", tmp_path / "whole")

@@ -46,9 +46,9 @@ def test_while_preparing(text, finished, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["bart", "accelerate_loop"])
 def test_during_an_evaluation(recipe, text, finished, tmp_path):
-    train(text, tmp_path, recipe, "fsdp2", before=at("hf_pretrain.evaluation.evaluators:Evaluator.__call__")).check(75)
+    train(text, tmp_path, recipe, "fsdp2", before=at("hf_pretrain.evaluation.evaluation:Evaluation.run")).check(75)
     assert status(tmp_path)["status"] == "stopped" and not series(tmp_path, "eval_loss")
-    assert "2 steps ahead" in train(text, tmp_path, recipe, "fsdp2").check()
+    assert "Training steps 3 to 4" in train(text, tmp_path, recipe, "fsdp2").check()
     assert_identical(tmp_path, finished(recipe, "fsdp2"))
 
 
@@ -68,7 +68,7 @@ def test_during_the_final_metrics(text, tmp_path):
 @pytest.mark.parametrize(
     ("more", "target", "statuses"),
     [
-        ("", "hf_pretrain.evaluation.evaluators:Evaluator.__call__", [75, 75]),
+        ("", "hf_pretrain.evaluation.evaluation:Evaluation.run", [75, 75]),
         ("--hub_strategy end", "transformers:Trainer.save_state", [75, 0]),
     ],
 )

@@ -70,7 +70,7 @@ def test_mpirun_starts_one_job_that_prepares_once(text_file, tmp_path):
     with started(words, {"HF_PRETRAIN_CACHE": str(tmp_path / "cache")}) as process:
         output = process.communicate(timeout=400)[0]
     assert process.returncode == 0, output
-    assert "on 2 process(es)" in output and output.count("Preparing: 0.00") == output.count("Finished.") == 1
+    assert "a step, 2 processes." in output and output.count("Preparing: 0.00") == output.count("Finished.") == 1
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("accelerate_configs/*.yaml")), ids=lambda path: path.stem)

@@ -19,8 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from hf_pretrain.distributed import collectives as distributed
-from hf_pretrain.runner import model as models
-from hf_pretrain.runner import recipe
+from hf_pretrain.runner import model, recipe
 
 from . import driver
 from .values import OperatorMode, Values, by_name, on_host
@@ -89,9 +88,9 @@ def count_triton_kernel(self, *args, stream, **options):
         Roofline.running.add(self.fn.__name__, 1, size(args) + size(updated))
 
 
-def load_on_device(*arguments, stock=recipe.load_model, **named):
+def build_on_device(build, args):
     with torch.device("cuda"):
-        return stock(*arguments, **named)
+        return build()
 
 
 def start_ddp(self, *arguments, stock=DistributedDataParallel.__init__, **named):
@@ -106,13 +105,8 @@ def without_values(ranks=1):
         os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), RANK="0", LOCAL_RANK="0")
         dist.init_process_group("fake", rank=0, world_size=ranks, store=dist.HashStore())
     with (
-        mock.patch.multiple(
-            recipe,
-            load_model=load_on_device,
-            build_model=lambda build, args: build(),
-            start_from_frequencies=lambda *_: None,
-        ),
-        mock.patch.object(models, "initialize", lambda model: None),
+        mock.patch.multiple(model, build_model=build_on_device, initialize=lambda model: None),
+        mock.patch.object(recipe, "initialize_output_bias", lambda *_: None),
         mock.patch.object(distributed, "gather_object", lambda values: values * ranks),
         mock.patch.object(DistributedDataParallel, "__init__", start_ddp),
         mock.patch.multiple(CachingAutotuner, precompile=lambda *_, **__: None, run=count_triton_kernel),

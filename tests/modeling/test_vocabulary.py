@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 
 from hf_pretrain import InputError
-from hf_pretrain.modeling.vocabulary import grow_embeddings
+from hf_pretrain.runner.model import grow_embeddings
 from hf_pretrain.runner import tokenizer as choice
 
 from ..launching import flags, run_recipe

@@ -220,7 +220,7 @@ def test_a_run_is_evaluated_without_being_touched(recipe, files, tmp_path):
 
 
 def test_the_first_releases_settings_file_still_trains(tmp_path):
-    from hf_pretrain.runner.settings.flags import parse_settings
+    from ..launching import parse_settings
 
     (tmp_path / "settings.json").write_text(json.dumps({"do_train": False, "do_predict": False, "hub_timeout": 600}))
     assert parse_settings(CausalArguments, ["--config", str(tmp_path / "settings.json")])[0].trains

@@ -9,7 +9,7 @@ from hf_pretrain.recipes.bart import BartArguments
 
 from hf_pretrain import PinyinInputModel
 from hf_pretrain.cli import main
-from hf_pretrain.runner.settings.flags import parse_settings
+from ..launching import parse_settings
 from hf_pretrain.runner.settings.hardware import hardware_defaults
 
 from ..collators.test_bart import mbart_tokenizer

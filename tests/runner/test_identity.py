@@ -8,7 +8,7 @@ import torch
 from hf_pretrain.recipes.bart import BartArguments
 from hf_pretrain.recipes.pinyin import PinyinArguments
 
-from hf_pretrain.runner.settings.flags import parse_settings
+from ..launching import parse_settings
 from hf_pretrain.runner.settings.hardware import set_threads
 
 from ..launching import final_weights, flags, run_recipe

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -28,7 +29,7 @@ class SampleStream:
         stream = SampleStream([windows, texts], weights=[3, 1], seed=0)
         stream.seek(1_000_000)   # stream[0] is now sample number 1,000,000
 
-    It is itself a map-style dataset. Read it in order: it is already shuffled.
+    It is itself a map-style dataset. Read it in order: it is already shuffled. Training does not change it.
 
     Args:
         datasets: One dataset, or a list of them.
@@ -38,7 +39,8 @@ class SampleStream:
         num_samples: The length. By default the datasets' total size.
         temperature: Raises the weights to 1 / temperature, so that values above 1 favour the small datasets.
         stages: Other weights for parts of the run, such as `[{"start": 0.8, "weights": [1, 3]}]`. `start`, and `end`
-            if given, are a share of the run, or above 1 a sample number. Each dataset goes on where it stopped.
+            if given, are a share of the run, or above 1 a sample number. Each dataset continues where it stopped.
+        names: What logs call the datasets. By default corpus_1, corpus_2 and so on.
     """
 
     def __init__(
@@ -51,8 +53,9 @@ class SampleStream:
         *,
         temperature: float = 1.0,
         stages: Sequence[Mapping[str, object] | Stage] | None = None,
+        names: Sequence[str] | None = None,
     ) -> None:
-        self.datasets = list(datasets) if _is_list_of_datasets(datasets) else [datasets]
+        self.datasets = as_datasets(datasets)
         for dataset in self.datasets:
             if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, Mapping):
                 raise InputError(
@@ -72,13 +75,16 @@ class SampleStream:
             self._mixture = Mixture([float(f"{share ** (1 / temperature):.6g}") for share in map(float, self.shares)])
         self.seed, self.shuffle = seed, shuffle
         self.num_samples = sum(self.sizes) if num_samples is None else operator.index(num_samples)
-        self.epoch_length = self.num_samples  # Stays when a Trainer lengthens the stream to the whole run.
         self.offset = 0
-        self.origin = 0  # The last `seek`. A resume moves only `offset`, so that the next run starts here again.
         self._noise_key = make_key(seed, "noise")
-        self.names = [f"corpus_{number + 1}" for number in range(len(self.datasets))]
+        self.names = list(names or (f"corpus_{number + 1}" for number in range(len(self.datasets))))
         self.stages = [Stage.parse(stage, number, len(self.datasets)) for number, stage in enumerate(stages or [], 1)]
-        self.forget_run()
+        # An epoch leaves out the datasets that no mixture draws from. Views keep these two lengths.
+        used = map(any, zip(weights, *(stage.weights for stage in self.stages), strict=True))
+        self.full_length = self.num_samples
+        self.epoch_length = sum(itertools.compress(self.sizes, used)) if num_samples is None else self.num_samples
+        self._set_order(range(len(self.datasets)))
+        self._place_stages(lambda point, unit: round(point * self.num_samples) if point <= 1 else int(point), None)
 
     def __len__(self) -> int:
         return self.num_samples
@@ -97,7 +103,7 @@ class SampleStream:
         """Make sample number `position`, counted from 0, the first. It is instant, and keeps the length."""
         if position < 0:
             raise InputError(f"Cannot seek to sample {position}: positions count from 0.")
-        self.offset = self.origin = position
+        self.offset = position
 
     def passes(self, num_samples: int | None = None) -> list[float]:
         """How often the first `num_samples` samples (by default the length) go through each dataset."""
@@ -125,33 +131,36 @@ class SampleStream:
             for dataset in self.datasets
         ]
 
-    def forget_run(self) -> None:
-        """Undo `plan_stages` and `continue_from`. Until a run places them, stages are placed in the stream's length."""
-        self._set_order(range(len(self.datasets)))
-        self.offset = self.origin
-        self.plan_stages(lambda point, unit: round(point * self.epoch_length) if point <= 1 else int(point), None)
-
-    def from_start(self) -> Self:
-        """A copy whose rows are the same wherever this stream stands, and for any number of ranks."""
-        stream = copy.copy(self)
-        stream.forget_run()
-        return stream
-
-    def plan_stages(self, to_position: Callable[[float, str], int], end_of_run: int | None) -> None:
-        """`to_position` turns a stage's start or end, and its unit, into a sample number."""
-        changes = place_stages(self.stages, to_position, end_of_run)
-        self._changes = [(start, self._mixture if weights is None else Mixture(weights)) for start, weights in changes]
-        self.schedule = MixtureSchedule.of(self._changes)
-
     def mixture_at(self, position: int) -> Mixture:
         """The one that the weights and the stages ask for."""
         return [mixture for start, mixture in self._changes if start <= position][-1]
 
-    def continue_from(self, position: int, segment: Segment, order_numbers: Sequence[int]) -> None:
-        """For a resume: `segment` has dealt the samples up to `position`, where our own mixtures take over."""
+    # Views. Each shares the datasets, and leaves this stream as it is.
+
+    def sliced(self, offset: int, length: int) -> Self:
+        """`length` samples, from sample number `offset` on."""
+        view = copy.copy(self)
+        view.offset, view.num_samples = offset, length
+        return view
+
+    def staged(self, to_position: Callable[[float, str], int], end_of_run: int) -> Self:
+        """With the stages placed in a run. `to_position` turns a stage's start or end, and its unit, into a sample."""
+        view = copy.copy(self)
+        view._place_stages(to_position, end_of_run)
+        return view
+
+    def resumed(self, position: int, segment: Segment, order_numbers: Sequence[int]) -> Self:
+        """With the stored `segment` up to `position`, and this stream's own mixtures from there on."""
+        view = copy.copy(self)
         later = [(position, self.mixture_at(position)), *(change for change in self._changes if change[0] > position)]
-        self.schedule = MixtureSchedule.of(later, earlier=[segment])
-        self._set_order(order_numbers)
+        view.schedule = MixtureSchedule.of(later, earlier=[segment])
+        view._set_order(order_numbers)
+        return view
+
+    def _place_stages(self, to_position: Callable[[float, str], int], end_of_run: int | None) -> None:
+        changes = place_stages(self.stages, to_position, end_of_run)
+        self._changes = [(start, self._mixture if weights is None else Mixture(weights)) for start, weights in changes]
+        self.schedule = MixtureSchedule.of(self._changes)
 
     def _set_order(self, numbers: Sequence[int]) -> None:
         """Each dataset's number seeds its shuffle, and stays with it when other datasets come or go."""
@@ -211,14 +220,11 @@ def _size(value: Any) -> int:
     return len(value) if dimensions or isinstance(value, str | list) else 0
 
 
-def _is_list_of_datasets(value: object) -> bool:
-    """False for a list of rows, which is one dataset."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    first = value[0]
-    if isinstance(first, str | Mapping) or getattr(first, "ndim", None) is not None:
-        return False
-    return hasattr(first, "__getitem__") and not isinstance(first, tuple)
+def as_datasets(value: Any) -> list[Any]:
+    """A list of datasets, from one dataset or from several. A list of rows is one dataset."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    is_row = isinstance(first, str | Mapping | tuple) or getattr(first, "ndim", None) is not None
+    return list(value) if hasattr(first, "__getitem__") and not is_row else [value]
 
 
 def _sampled_digest(dataset: MapDataset) -> str:

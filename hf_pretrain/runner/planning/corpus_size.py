@@ -1,14 +1,17 @@
 """The size of the training data, from a sample, before any of it is prepared."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 from ...storage import cached, digest, read_json, write_json
-from ...text.reading.documents import Documents
+from ...text.reading.documents import Document, Documents, NamedInput
+from ...text.reading.records import ReadOptions
 from ...text.reading.sample import sample_of
 from ...text.tokenization.vocabulary import Vocabulary
 from ..corpora import Source
 
-SAMPLE_CHARS = 2_000_000
+SAMPLE_CHARS, _DRY_RUN_CHARS = 2_000_000, 4_000_000
 _TOKENIZED_CHARS, _PASSAGE_CHARS = 200_000, 2000
 
 
@@ -28,3 +31,31 @@ def estimate_tokens(source: Source, vocabulary: Vocabulary) -> int | None:
         write_json(path, share and round(tokens / share))
 
     return read_json(cached(f"sizes/{digest(source.signature(), vocabulary.fingerprint())}", build))
+
+
+class TextSample(NamedInput):
+    """A dry run's stand-in for a text. `share` is how much of the text it holds, if that is known."""
+
+    def __init__(self, source: Documents, characters: int) -> None:
+        self._source, (self._documents, self.share) = source, sample_of(source, characters)
+        self._fingerprint = digest(source.signature(), characters)  # As a `datasets` object has.
+
+    def __iter__(self) -> Iterator[Document]:
+        return iter(self._documents)
+
+    def __str__(self) -> str:
+        return str(self._source)
+
+
+def sampled(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Text is replaced by a sample of it. Tokens stay as they are."""
+    characters = _DRY_RUN_CHARS // max(len(sources), 1)
+    return {
+        name: Documents([TextSample(source, characters)], ReadOptions()) if isinstance(source, Documents) else source
+        for name, source in sources.items()
+    }
+
+
+def sampled_share(source: Source) -> float | None:
+    """For a value of `sampled`."""
+    return cast(TextSample, source.sources[0]).share if isinstance(source, Documents) else 1

@@ -1,4 +1,4 @@
-"""What a run will take, in tokens, memory, time and disk: the first lines of a run, and all of a dry run."""
+"""Estimate a run's tokens, memory, time and disk. A run logs this first, and a dry run logs nothing else."""
 
 import dataclasses
 import functools
@@ -6,24 +6,25 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from ...compat.deepspeed import full_shape
 from ...data.sampling.stream import SampleStream
-from ...interfaces import Batch, CollateFn
-from ...metrics.flops import FlopCounter
+from ...distributed.topology import backend_name
+from ...interfaces import CollateFn, MapDataset
 from ...metrics.step_stats import StepTotals, count_batch
 from ...modeling.facts import bare_model, class_name
-from ...training.compilation import blocks_of, wants_blocks
-from ...training.loader import micro_batch_place
+from ...training.compilation import obstacle_to_blocks, wants_blocks
+from ...training.loader import first_batches, micro_batch_place
+from ...training.plan import RunPlan
 from ..settings.arguments import RecipeArguments
 from ..settings.batch import divisors
 from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, size_for
 from .machines import Machine
-from .sizes import State
+from .sizes import StateBytes
 from .step import StepModel
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,10 @@ logger = logging.getLogger(__name__)
 _FEW_TOKENS, _MANY_TOKENS = 2, 2000  # For each parameter.
 _LONG_WAIT_HOURS = 2
 _MEASURED_ROWS = 128
+_OPTIMIZER_FLAGS = (
+    "optimizer learning_rate embedding_lr_ratio head_lr_ratio position_lr_ratio weight_decay adam_beta1 adam_beta2 "
+    "muon_momentum lr_scheduler_type warmup_steps decay_steps max_grad_norm dropout init"
+)
 
 
 class CorpusUse(NamedTuple):
@@ -40,62 +45,68 @@ class CorpusUse(NamedTuple):
 
 
 @dataclasses.dataclass
-class Outlook:
-    """`row` is an average row, as a step of one. `steps_done` are those of the checkpoint that the run resumes."""
+class RunEstimate:
+    """Estimates for a `plan`.
+
+    Attributes:
+        steps_done: Those of the checkpoint that the run resumes.
+        compiled: Whether the blocks are compiled. By default it is predicted.
+    """
 
     model: torch.nn.Module
     args: RecipeArguments
     machine: Machine
-    corpora: Sequence[CorpusUse]
+    plan: RunPlan
     stream: SampleStream
-    row: StepTotals
-    micro_batch: int
-    accumulation: int
-    steps: int
+    collator: CollateFn
     steps_done: int = 0
+    compiled: bool | None = None
 
-    @property
-    def rows(self) -> int:
-        return self.micro_batch * self.accumulation * self.machine.devices
+    @functools.cached_property
+    def row(self) -> StepTotals:
+        """Mean token counts per row."""
+        counts = sum(count_batch(batch, False) for batch in first_batches(self.stream, self.collator, _MEASURED_ROWS))
+        tokens, source, target, slots, rows, labels = (torch.as_tensor(counts) / _MEASURED_ROWS).tolist()
+        return StepTotals(tokens, source, target, slots, rows, labels, correct=0, loss=0)
 
     @functools.cached_property
     def step(self) -> StepModel:
-        can_compile = self.machine.backend in ("one process", "DDP", "FSDP2") and bool(blocks_of(self.model))
-        can_compile &= not self.args.label_smoothing_factor
-        compiled = can_compile and wants_blocks(self.args, self.machine.is_gpu, self.steps)
-        return StepModel(self.model, self.args, self.machine, compiled)
+        model, args, machine, compiled = self.model, self.args, self.machine, self.compiled
+        if compiled is None:
+            is_wanted = wants_blocks(args, machine.is_gpu, self.plan.max_steps)
+            compiled = is_wanted and not obstacle_to_blocks(model, args, machine.topology)
+        return StepModel(model, args, machine, compiled)
 
     @property
     def memory(self) -> float:
-        """On a GPU, what PyTorch reserves. On a CPU, all that the process holds."""
-        return self.step.memory(self.micro_batch, self.accumulation) + self.machine.overhead * (not self.machine.is_gpu)
+        return self._memory(self.step, self.plan.micro_batch, self.plan.accumulation)
 
     @functools.cached_property
     def seconds(self) -> float:
-        return self.step.seconds(self.micro_batch * self._padding(), self.accumulation, self.row)
+        return self.step.seconds(self.plan.micro_batch * self._padding(), self.plan.accumulation, self.row)
 
     @property
     def mfu(self) -> float | None:
-        flops = self.micro_batch * self.accumulation * FlopCounter(self.model)(self.row)
+        flops = self.plan.micro_batch * self.plan.accumulation * self.step.flops(self.row)
         return self.machine.tflops and flops / (self.seconds * self.machine.tflops * 1e12)
 
-    def log(self) -> None:
-        args, machine = self.args, self.machine
+    def log(self, corpora: Sequence[CorpusUse]) -> None:
+        args, machine, plan = self.args, self.machine, self.plan
         sizes = [(full_shape(one).numel(), one.requires_grad) for one in self.model.parameters()]
         size, trained = sum(count for count, _ in sizes), sum(count for count, trains in sizes if trains)
         logger.info("Model: %s, %s parameters.", class_name(bare_model(self.model)), f"{size:,}")
         if trained < size:
             logger.info("Training %s of them (%.1f%%).", f"{trained:,}", 100 * trained / size)
-        logger.info("Hardware: %s. Back end: %s.", machine.description, machine.backend)
-        for name, tokens, passes in self.corpora:
+        logger.info("Hardware: %s. Back end: %s.", machine.description, backend_name(machine.topology.backend))
+        for name, tokens, passes in corpora:
             remark = "" if passes is None else f" The run makes {_rounded(passes)} passes over it."
             logger.info("Corpus %s: %s.%s", name, tokens, remark)
-        step_tokens = self.rows * self.row.tokens
-        total = step_tokens * self.steps
+        step_tokens = plan.global_batch * self.row.tokens
+        total = step_tokens * plan.max_steps
         logger.info(
             "Batch: %s rows (%d x %d accumulated x %d device(s)), about %s tokens. %s steps, %s tokens in all.",
-            *(f"{self.rows:,}", self.micro_batch, self.accumulation, machine.devices),
-            *(count(step_tokens), f"{self.steps:,}", count(total)),
+            *(f"{plan.global_batch:,}", plan.micro_batch, plan.accumulation, machine.topology.data_size),
+            *(count(step_tokens), f"{plan.max_steps:,}", count(total)),
         )
         logger.info("Optimizer: %s", _describe_optimizer(args))
         self._log_memory()
@@ -103,7 +114,7 @@ class Outlook:
         self._log_disk()
         if not args.model_name_or_path:
             self._log_fit(size, total)
-        for name, _, passes in self.corpora:
+        for name, _, passes in corpora:
             if (passes or 0) > MANY_PASSES:
                 logger.warning(
                     "The run goes through %s %s times. Beyond about %d, repeated text teaches little. Add text, or "
@@ -111,34 +122,39 @@ class Outlook:
                     *(name, _rounded(passes or 0), MANY_PASSES),
                 )
 
+    def _memory(self, step: StepModel, rows: int, accumulation: int) -> float:
+        """On a GPU, what PyTorch reserves. On a CPU, all that the process holds."""
+        return step.memory(rows, accumulation) + self.machine.overhead * (not self.machine.is_gpu)
+
     def _padding(self) -> float:
         """The width of the slowest rank's micro-batches, as a multiple of the average row."""
-        lengths = sorted(self.stream.from_start().lengths(range(_MEASURED_ROWS)), reverse=True)
-        ranks, turns = self.machine.devices, self.accumulation
+        lengths = sorted(self.stream.lengths(range(_MEASURED_ROWS)), reverse=True)
+        ranks, turns = self.machine.topology.data_size, self.plan.accumulation
         places = [micro_batch_place(0, ranks, turn) * self.args.regroup_by_length for turn in range(turns)]
         widths = [lengths[len(lengths) * place // (ranks * turns)] for place in places]
         return statistics.fmean(widths) / statistics.fmean(lengths) if any(lengths) else 1
 
     def _log_memory(self) -> None:
-        machine, share = self.machine, self.micro_batch * self.accumulation
+        machine, plan, share = self.machine, self.plan, self.plan.micro_batch * self.plan.accumulation
         besides = f" CUDA itself takes about {machine.overhead / 1e9:g} GB more." * machine.is_gpu
         sizes = gigabytes(self.memory), gigabytes(machine.memory)
         logger.info("Memory: about %s for each device, of %s.%s", *sizes, besides)
-        if self.step.fits(self.micro_batch, self.accumulation):
+        if self.step.fits(plan.micro_batch, plan.accumulation):
             return
-        sharded = machine if machine.shards_weights else machine._replace(backend="FSDP2")
+        fsdp2 = machine._replace(topology=dataclasses.replace(machine.topology, backend="fsdp2"))
+        sharded = machine if machine.topology.weight_shards > 1 else fsdp2
         for recompute, other in itertools.product((False, True), (machine, sharded)):
             step = dataclasses.replace(self.step, machine=other, recompute=recompute)
             if rows := max(
-                (n for n in divisors(share) if n <= self.micro_batch and step.fits(n, share // n)), default=0
+                (n for n in divisors(share) if n <= plan.micro_batch and step.fits(n, share // n)), default=0
             ):
                 flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (other != machine)
-                if rows < self.micro_batch:
-                    flags.append(f"--global_batch_size {self.rows} --per_device_train_batch_size {rows}")
+                if rows < plan.micro_batch:
+                    flags.append(f"--global_batch_size {plan.global_batch} --per_device_train_batch_size {rows}")
                 if recompute:  # Older versions of transformers have only the second name.
                     is_renamed = hasattr(self.args, "activation_checkpointing")
                     flags.append("--activation_checkpointing" if is_renamed else "--gradient_checkpointing")
-                needed = step.memory(rows, share // rows) + machine.overhead * (not machine.is_gpu)
+                needed = self._memory(step, rows, share // rows)
                 logger.warning(
                     "That does not fit. Use %s, which takes about %s.", ", and ".join(flags), gigabytes(needed)
                 )
@@ -152,8 +168,8 @@ class Outlook:
         if self.mfu is None:
             logger.info("Time: unknown. Give --peak_tflops to estimate it.")
             return
-        step = self.seconds / 3600
-        hours = step * max(self.steps - self.steps_done, 0)
+        step, steps_left = self.seconds / 3600, max(self.plan.max_steps - self.steps_done, 0)
+        hours = step * steps_left
         time = f"{_rounded(hours)} hours" if hours >= 1 else f"{math.ceil(60 * hours)} minute(s)"
         message = "Time: about %s, at an estimated mfu of %.0f%% of %g TFLOP/s a device%s."
         logger.info(message, time, 100 * self.mfu, machine.tflops, ", with compiled blocks" * self.step.compiled)
@@ -162,7 +178,7 @@ class Outlook:
             "checkpoint": ("--save_steps", self._every(args.save_strategy, args.save_steps)),
         }
         for event, (flag, every) in waits.items():
-            hours = step * min(every or self.steps, self.steps - self.steps_done)
+            hours = step * min(every or steps_left, steps_left)
             if hours > _LONG_WAIT_HOURS:
                 hourly = max(int(float(f"{1 / step:.1g}")), 1)
                 logger.warning(
@@ -170,13 +186,13 @@ class Outlook:
                 )
 
     def _log_disk(self) -> None:
-        args, state = self.args, State.of(self.model, self.args)
+        args, state = self.args, StateBytes.of(self.model, self.args)
         saves = self._every(args.save_strategy, args.save_steps)
         if not saves:
             logger.info("Disk: %s for the final model, and no checkpoints.", gigabytes(state.frozen + state.trained))
             return
-        kept = min(math.ceil(self.steps / saves), args.save_total_limit or self.steps)
-        kept += args.lr_scheduler_type == "warmup_stable_decay" and args.save_plateau_end
+        kept = min(math.ceil(self.plan.max_steps / saves), args.save_total_limit or self.plan.max_steps)
+        kept += self.plan.keep_step is not None
         one = state.trained + state.optimizer
         disk = gigabytes(one), kept, gigabytes((kept + 1) * one + state.frozen + state.trained)
         logger.info("Disk: %s a checkpoint. With %d kept, one being written and the final model, %s.", *disk)
@@ -186,7 +202,9 @@ class Outlook:
         ratio = tokens / parameters
         logger.info("Budget: %.3g tokens a parameter. At %d, it would suit %s.", ratio, TOKENS_PER_PARAMETER, suited)
         if ratio < _FEW_TOKENS:
-            logger.warning("That is few tokens for this model. Unless this is a trial, train longer or a smaller one.")
+            logger.warning(
+                "That is few tokens for this model. Unless this is a trial, train longer, or use a smaller model."
+            )
         elif ratio > _MANY_TOKENS:
             logger.warning(
                 "That is many tokens for this model. A larger one would reach a lower loss in the same time."
@@ -195,32 +213,21 @@ class Outlook:
     def _every(self, strategy: str, steps: float | None) -> int:
         """Steps between two events, or 0 for never."""
         if strategy == "epoch":
-            return math.ceil(self.steps / self.args.num_train_epochs)
-        return math.ceil(steps * self.steps if steps < 1 else steps) if strategy == "steps" and steps else 0
+            return math.ceil(self.plan.max_steps / self.args.num_train_epochs)
+        return self.plan.interval(steps) if strategy == "steps" else 0
 
 
-def first_batches(stream: SampleStream, collator: CollateFn, rows: int) -> Iterator[Batch]:
-    stream = stream.from_start()
-    return (collator(stream.__getitems__(range(at, min(at + 32, rows)))) for at in range(0, rows, 32))
-
-
-def average_row(stream: SampleStream, collator: CollateFn) -> StepTotals:
-    counts = sum(count_batch(batch, False) for batch in first_batches(stream, collator, _MEASURED_ROWS))
-    tokens, source, target, slots, rows, labels = (torch.as_tensor(counts) / _MEASURED_ROWS).tolist()
-    return StepTotals(tokens, source, target, slots, rows, labels, correct=0, loss=0)
+def size_of(dataset: MapDataset, scale: float | None = None) -> str:
+    """Only our own datasets know their tokens. With a `scale`, the size is an estimate."""
+    tokens = getattr(dataset, "num_tokens", None)
+    if scale:
+        return f"{count(scale * (tokens or len(dataset)))} {'tokens' if tokens else 'rows'}"
+    return f"{tokens:,} tokens in {len(dataset):,} rows" if tokens else f"{len(dataset):,} rows"
 
 
 def _describe_optimizer(args: RecipeArguments) -> str:
-    names = (
-        "optimizer learning_rate embedding_lr_ratio head_lr_ratio position_lr_ratio weight_decay adam_beta1 adam_beta2"
-    )
-    names += " muon_momentum" * (args.optimizer == "muon") + " lr_scheduler_type warmup_steps"
-    names += " decay_steps" * (args.lr_scheduler_type == "warmup_stable_decay") + " max_grad_norm dropout init"
-    values = {name: getattr(args, name) for name in names.split()}
-    shown = {name: getattr(value, "value", value) for name, value in values.items() if value is not None}
-    return " ".join(
-        f"--{name} {value}" for name, value in shown.items() if name != "init" or not args.model_name_or_path
-    )
+    values = {name: getattr(args, name) for name in _OPTIMIZER_FLAGS.split() if name not in args.unused_settings}
+    return " ".join(f"--{name} {getattr(value, 'value', value)}" for name, value in values.items() if value is not None)
 
 
 def _rounded(number: float) -> str:

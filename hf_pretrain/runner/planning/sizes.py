@@ -12,7 +12,7 @@ from ..settings.arguments import RecipeArguments
 _GATES = ("gate_proj", "wi_0", "Wi", "gate_up_proj")
 
 
-class State(NamedTuple):
+class StateBytes(NamedTuple):
     """Bytes, in fp32."""
 
     frozen: int
@@ -20,7 +20,7 @@ class State(NamedTuple):
     optimizer: int
 
     @classmethod
-    def of(cls, model: torch.nn.Module, args: RecipeArguments) -> "State":
+    def of(cls, model: torch.nn.Module, args: RecipeArguments) -> "StateBytes":
         tables = looked_up(model)
         sizes = [(one, 4 * full_shape(one).numel()) for one in model.parameters()]
         trained = [(one, size) for one, size in sizes if one.requires_grad]
@@ -29,7 +29,7 @@ class State(NamedTuple):
         return cls(sum(size for _, size in sizes) - total, total, moments)
 
 
-class Blocks(NamedTuple):
+class BlockSizes(NamedTuple):
     """The model without its embeddings and its head."""
 
     layers: int
@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     gated: bool
 
     @classmethod
-    def of(cls, model: torch.nn.Module) -> "Blocks":
+    def of(cls, model: torch.nn.Module) -> "BlockSizes":
         config, head = config_of(model), head_matrix(model)
         config = config.get_text_config() if hasattr(config, "text_config") and config else config
         shapes = {

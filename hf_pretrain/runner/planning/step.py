@@ -19,9 +19,9 @@ from ...training.optim.muon import ROUND_ELEMENTS
 from ..settings.arguments import RecipeArguments
 from ..settings.batch import divisors
 from .machines import Machine
-from .sizes import Blocks, State
+from .sizes import BlockSizes, StateBytes
 
-# Bytes kept for the backward pass, for each of `Blocks.features`. By (compiled, gated): in 16 bits, and in fp32.
+# Bytes kept for the backward pass, for each of `BlockSizes.features`. By (compiled, gated): in 16 bits, and in fp32.
 _KEPT = {(False, False): (2.7, 4.0), (False, True): (3.5, 5.2), (True, False): (2.2, 3.8), (True, True): (2.0, 4.0)}
 _RESERVED = 1.12  # What CUDA's allocator holds, for each byte in use.
 _WORKSPACES = 0.2e9  # Of cuBLAS and the other kernels.
@@ -50,19 +50,19 @@ class StepModel:
     def memory(self, rows: int, accumulation: int) -> float:
         """Peak bytes, without `machine.overhead`."""
         args, machine, state, blocks = self.args, self.machine, self._state, self._blocks
-        (vocabulary, width), tokens = self._head, rows * args.max_length
+        (vocabulary, width), tokens, topology = self._head, rows * args.max_length, machine.topology
         chunk = min(tokens * vocabulary, CHUNK_ELEMENTS["other" if machine.is_gpu else "cpu"])
         is_chunked = args.chunked_loss and not args.label_smoothing_factor
         loss = 8 * chunk + 8 * vocabulary * width if is_chunked else 12 * tokens * vocabulary
-        weights = (state.frozen + state.trained) / (machine.devices if machine.shards_weights else 1)
+        weights = (state.frozen + state.trained) / topology.weight_shards
         # Autocast keeps a 16-bit copy of each matrix. A sharded model has two layers and its tables whole instead.
         copies = 2.0 * blocks.weights * machine.half
-        if machine.shards_weights:
+        if topology.weight_shards > 1:
             copies = (2 if machine.half else 4) * (3 * blocks.weights / blocks.layers + 2 * vocabulary * width)
         workspace = 20 * min(blocks.weights, ROUND_ELEMENTS) * (args.optimizer == "muon")
         # DDP's buckets hold the gradients. A GPU needs another copy only while micro-batches accumulate.
-        buckets = state.trained * (machine.backend == "DDP" and (accumulation > 1 or not machine.is_gpu))
-        lasting = weights + (state.trained + state.optimizer) / machine.shards + buckets
+        buckets = state.trained * (topology.backend == "ddp" and (accumulation > 1 or not machine.is_gpu))
+        lasting = weights + (state.trained + state.optimizer) / topology.optimizer_shards + buckets
         peak = lasting + max(self._activations(rows) + loss + copies, workspace)
         return peak * _RESERVED + _WORKSPACES if machine.is_gpu else peak
 
@@ -71,16 +71,16 @@ class StepModel:
 
     def seconds(self, rows: float, accumulation: int, row: StepTotals) -> float:
         """`rows` counts average rows like `row`, and their padding. Communication is taken to be hidden."""
-        machine, blocks = self.machine, self._blocks
-        newton_schulz = 25 * self._head[1] * min(blocks.weights, self._state.trained / 4) / machine.devices
+        machine, topology, blocks = self.machine, self.machine.topology, self._blocks
+        newton_schulz = 25 * self._head[1] * min(blocks.weights, self._state.trained / 4) / topology.data_size
         optimizer = newton_schulz * (self.args.optimizer == "muon") / (_MATMUL * machine.flops)
-        optimizer += self._moving(_MOVED_BY_THE_OPTIMIZER * self._state.trained / 4 / machine.shards)
+        optimizer += self._moving(_MOVED_BY_THE_OPTIMIZER * self._state.trained / 4 / topology.optimizer_shards)
         return accumulation * self._micro_batch_seconds(rows, row) + optimizer
 
     def micro_batch(self, share: int, usual: int) -> int:
-        """A divisor of a device's `share` of the rows: from `usual` on the first that keeps the GPU busy, if it fits.
+        """The smallest divisor of a device's `share` of the rows that is at least `usual` and keeps the GPU busy.
 
-        A still larger one would gain little, and pad more. It must fit eagerly, since compiling may fail.
+        If that does not fit, the largest that does. It must fit without compiling, since compiling may fail.
         """
         eager, length = dataclasses.replace(self, compiled=False), self.args.max_length
         target = length * getattr(config_of(self.model), "is_encoder_decoder", False)
@@ -98,7 +98,7 @@ class StepModel:
         tokens, size = rows * args.max_length, 2 if machine.half else 4
         kept = _KEPT[self.compiled, blocks.gated][not machine.half]
         if machine.is_gpu:
-            if machine.shards_weights and machine.half:  # Its norms and residuals are in 16 bits too.
+            if machine.topology.weight_shards > 1 and machine.half:  # Its norms and residuals are in 16 bits too.
                 kept *= 0.9 if blocks.gated else 0.8
             kept += 0.15 * (args.dropout != 0) + 0.15 * size * (not machine.has_flash)  # Masks, and repeated keys.
         pair = 0  # Bytes for each pair of tokens in a row, where no fused kernel does without them.
@@ -118,7 +118,7 @@ class StepModel:
         return max(device, _LAUNCHES[self.compiled] * self._blocks.matrices * _LAUNCH_SECONDS)
 
     def _row_seconds(self, row: StepTotals) -> float:
-        machine, blocks, counter = self.machine, self._blocks, self._counter
+        machine, blocks, counter = self.machine, self._blocks, self.flops
         attention = counter.attention(row) * 7 / 6 / (2 if is_causal(self.model) else 1)  # Backward redoes a product.
         arithmetic = ((counter(row) - counter.attention(row)) / _MATMUL + attention / _ATTENTION) / machine.flops
         tokens = (row.source + row.target) / (2 if row.target else 1)
@@ -139,15 +139,15 @@ class StepModel:
         return class_name(bare_model(self.model)) in KNOWN_MODELS
 
     @functools.cached_property
-    def _state(self) -> State:
-        return State.of(self.model, self.args)
+    def _state(self) -> StateBytes:
+        return StateBytes.of(self.model, self.args)
 
     @functools.cached_property
-    def _blocks(self) -> Blocks:
-        return Blocks.of(self.model)
+    def _blocks(self) -> BlockSizes:
+        return BlockSizes.of(self.model)
 
     @functools.cached_property
-    def _counter(self) -> FlopCounter:
+    def flops(self) -> FlopCounter:
         return FlopCounter(self.model)
 
     @functools.cached_property

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ...errors import InputError
@@ -18,11 +17,6 @@ class Shape(NamedTuple):
     heads: int
 
 
-def init_std(width: int) -> float:
-    """The stock 0.02 suits a width of 768. A narrower model that starts so small learns to ignore its encoder."""
-    return round(math.sqrt(2 / (5 * width)), 4)
-
-
 SHAPES = {
     "tiny": Shape(128, 2, 4),
     "small": Shape(256, 3, 4),
@@ -35,7 +29,7 @@ SHAPES = {
 }
 
 # In a new run from fresh weights, `rules.py` replaces all but the vocabulary and the context, and "batch" is only the
-# usual micro-batch. The rest stays for the pinyin recipe, and for runs of the first release that have no settings.
+# usual micro-batch. The rest applies to the pinyin recipe, and to a checkpoint that has no settings.
 _SHORT_RUNS = {
     "optimizer": "muon",
     "muon_momentum": 0.85,
@@ -109,7 +103,9 @@ class RecipeArguments(PretrainArguments):
     model_size: Literal["tiny", "small", "base", "large", "125m", "350m", "1b", "3b"] = flag(
         "small", "The size of a model that is trained from scratch."
     )
-    init: Literal["shaped", "normal"] = flag("normal", "How fresh weights start: each by its role, or all alike.")
+    init: Literal["shaped", "normal"] = flag(
+        "normal", "Initialise fresh weights by their role (shaped), or all with one normal distribution."
+    )
     dropout: float | None = flag(None, "The dropout rate. A named model keeps its own by default.")
     tokenizer_name: str | None = flag(None, "By default the model's tokenizer, or one trained on the text.")
     vocab_size: int = flag(16000, "The vocabulary size, if a tokenizer is trained.")
@@ -160,7 +156,7 @@ class RecipeArguments(PretrainArguments):
     """What a run with no data flags changes, so that it shows something within minutes."""
 
     new_runs: ClassVar[dict[str, object]] = {}
-    """Defaults that a resumed run does not get, because it may have begun before they existed."""
+    """Defaults for new runs only. A resumed run that stores no value gets the field's own default."""
 
     follows_rules: ClassVar[bool] = True
     """Whether a new run from fresh weights derives its init, batch and optimizer from its shape and its length."""
@@ -191,6 +187,18 @@ class RecipeArguments(PretrainArguments):
     @property
     def trains(self) -> bool:
         return self.do_train and self.max_steps != 0
+
+    @property
+    def unused_settings(self) -> set[str]:
+        """Those that have no effect in this run. The log leaves them out."""
+        unused = {
+            "architecture model_size": self.model_name_or_path or self.config_name,
+            "vocab_size": self.model_name_or_path or self.tokenizer_name,
+            "init": self.model_name_or_path,
+            "muon_momentum": self.optimizer != "muon",
+            "decay_steps": self.lr_scheduler_type != "warmup_stable_decay",
+        }
+        return {name for names, applies in unused.items() if applies for name in names.split()}
 
     @property
     def stage_list(self) -> list[object]:
@@ -227,10 +235,10 @@ class RecipeArguments(PretrainArguments):
             )
         if not 0 < self.validation_share < 1 and not (self.validation_share == 0 and self.validation_file):
             raise InputError(
-                f"validation_share is {self.validation_share}: give a share between 0 and 1, such as 0.02."
+                f"validation_share is {self.validation_share}: give a fraction between 0 and 1, such as 0.02."
             )
         if self.dropout is not None and not 0 <= self.dropout < 1:
-            raise InputError(f"dropout is {self.dropout}: give a share from 0 to 1, such as 0.1.")
+            raise InputError(f"dropout is {self.dropout}: give a rate from 0 to 1, such as 0.1.")
         if self.num_threads is not None and self.num_threads < 1:
             raise InputError(f"num_threads is {self.num_threads}: give 1 or more.")
         if self.global_batch_size is not None and self.global_batch_size < 1:

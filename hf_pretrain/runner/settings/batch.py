@@ -2,6 +2,8 @@
 
 from ...arithmetic import ceil_div
 
+BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
+
 
 def divisors(rows: int) -> list[int]:
     return [size for size in range(1, rows + 1) if rows % size == 0]

@@ -1,10 +1,9 @@
-"""From a command line and a config file to one arguments object."""
+"""Parse a command line and a config file."""
 
 import argparse
 import dataclasses
 import difflib
 import json
-import os
 import re
 import shutil
 import sys
@@ -12,22 +11,19 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import DataClassType
 
-from ...distributed.collectives import launched_size
+from ...checkpointing.migrations import upgrade_settings_file
 from ...errors import InputError
 from ...interfaces import Json
 from ...text.reading.encodings import open_text
 from .arguments import RecipeArguments
-from .batch import split_batch
-from .hardware import hardware_defaults, parse_gpus
 from .help import help_text
 
-Arguments = TypeVar("Arguments", bound=RecipeArguments)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
@@ -70,7 +66,7 @@ class _HelpAll(argparse.Action):
 
 
 def parse_flags(kind: type[RecipeArguments], argv: Sequence[str] | None = None) -> Json:
-    """The settings that the user gave. Flags win over the config file."""
+    """The settings that the user gave. Flags win over the config file. An empty list in the file gives None."""
     parser = _Parser(kind)
     names = [field.name for field in dataclasses.fields(kind) if field.init]
     given = _parse(parser, names, sys.argv[1:] if argv is None else argv)
@@ -79,44 +75,6 @@ def parse_flags(kind: type[RecipeArguments], argv: Sequence[str] | None = None) 
     if token := given.get("hub_token"):  # wandb records the command line.
         sys.argv[:] = [word.replace(token, "***") for word in sys.argv]
     return given
-
-
-def resolve_settings(kind: type[Arguments], given: Json, stored: Json | None = None) -> tuple[Arguments, Json]:
-    """The arguments, and the values that made them. This is the one place where defaults are merged.
-
-    From weakest to strongest: the dataclass's own defaults, those of the model size and the recipe, those of the
-    hardware, `stored` (a resumed checkpoint's settings, or a new run's rules), and what the user has `given`. Derived
-    values come last.
-    """
-    chosen = (stored or {}) | given
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or given.get("deepspeed"):
-        chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
-    own: Json = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
-    values = kind.defaults(chosen)
-    values = values | hardware_defaults(chosen, (own | values | chosen)["max_length"]) | chosen
-    devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
-    if (rows := values.get("global_batch_size")) and rows > 0 and values["per_device_train_batch_size"] > 0:
-        micro_batch, accumulation = split_batch(rows, values["per_device_train_batch_size"], devices)
-        if given.get("gradient_accumulation_steps", accumulation) != accumulation:
-            raise InputError(
-                f"--global_batch_size {rows} takes {accumulation} accumulation step(s) here, not "
-                f"{given['gradient_accumulation_steps']}. Leave one of the two out."
-            )
-        values |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": accumulation}
-    values.setdefault("per_device_eval_batch_size", (own | values)["per_device_train_batch_size"])
-    try:
-        args = kind(**values)
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    resolved = {name: value for name, value in (own | values).items() if value is not dataclasses.MISSING}
-    resolved |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}  # The launcher may have chosen.
-    return args, {name: value for name, value in resolved.items() if name not in ("hub_token", "config")}
-
-
-def parse_settings(kind: type[Arguments], argv: Sequence[str] | None = None) -> tuple[Arguments, Json]:
-    return resolve_settings(kind, parse_flags(kind, argv), kind.new_runs)
 
 
 def _parse(parser: argparse.ArgumentParser, names: list[str], words: Sequence[str]) -> Json:
@@ -138,16 +96,14 @@ def _nearest(word: str, names: Iterable[str]) -> str:
 def _from_file(path: Path, parser: argparse.ArgumentParser, names: list[str]) -> Json:
     """Each value goes through the flag's own parser, so `1e-4` is a number in YAML too, and a wrong type is caught."""
     values: Json = {}
-    content = _load(path)
-    if {"do_train", "do_predict", "hub_timeout"} <= content.keys() and "stop_timeout" not in content:
-        del content["do_train"]  # The first release's settings.json says false, of a run that did train.
-    for key, value in content.items():
+    for key, value in upgrade_settings_file(_load(path)).items():
         name = str(key).strip().replace("-", "_")
         if name not in names or name == "config":
             raise InputError(f"{path} has the unknown key {key!r}.{_nearest(name.lower(), names)}")
         if name in values:
             raise InputError(f"{path} sets {name} twice. Keep one.")
         if value is None or value in ([], {}, ""):
+            values |= {} if value is None else {name: None}
             continue
         items = value if isinstance(value, list) else [value]
         if name == "stages" and not isinstance(value, str):

@@ -24,7 +24,7 @@ class Scale(NamedTuple):
     rows: int
     steps: int
     passes: float
-    unit_embedding: bool  # Whether it starts with values near 1. Most tied ones cannot: they must give small logits.
+    unit_embedding: bool  # Whether the embedding starts at a scale near 1. A tied one usually cannot.
 
 
 def batch_rows(tokens: float, row_length: int) -> int:
@@ -34,7 +34,7 @@ def batch_rows(tokens: float, row_length: int) -> int:
 
 
 def budget_of(steps: int) -> float:
-    """The tokens of a run that has this many steps, each of the batch that suits it."""
+    """The token budget whose best batch size gives this many steps."""
     return (_BATCH_FACTOR * steps) ** (1 / (1 - _BATCH_EXPONENT))
 
 
@@ -57,7 +57,7 @@ def derive(scale: Scale, given: Json) -> Json:
         "embedding_lr_ratio": table_rate / rate * (25 if scale.unit_embedding else 0.5),
         "head_lr_ratio": table_rate / rate * narrowness**0.5,
         "position_lr_ratio": table_rate / rate / 8,
-        # The weights forget their start twice over the run, at most.
+        # Keep lr x weight_decay x steps at or below 2.
         "weight_decay": min(2 / (max(given.get("learning_rate", rate), 1e-9) * scale.steps), 0.1),
         "muon_momentum": 1 - max(0.15 * brevity**0.5, 0.05),
         "adam_beta1": 0.8 if is_muon else 0.9,

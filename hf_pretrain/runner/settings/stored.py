@@ -1,21 +1,19 @@
-"""The settings that a checkpoint records, and how a resume takes them up again."""
+"""The settings that a checkpoint records, and which of them a resume takes."""
 
 import dataclasses
 import json
 import os
-import shutil
 from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ...checkpointing.manifest import read_manifest
+from ...checkpointing.checkpoint import Checkpoint
+from ...checkpointing.manifest import SETTINGS, read_settings
+from ...checkpointing.metadata import CheckpointMetadata
 from ...errors import InputError
 from ...interfaces import Json
-from ...storage import digest, read_json, write_json
+from ...storage import digest
 from .arguments import RecipeArguments
-
-SETTINGS = "settings.json"
-_FORMAT_1_SETTINGS = ".settings-of-format-1.json"
 
 # A run is defined by our own flags and by these of transformers. The rest describe one launch: devices,
 # trackers and the Hub.
@@ -44,38 +42,47 @@ _ALTERNATIVES = [
 ]
 
 
-def record_settings(kind: type[RecipeArguments], settings: Json, given: Json) -> Json:
-    """Entries for a checkpoint's manifest. It may be uploaded, so of a local path it gets only the last part."""
-    defining = _as_json({name: settings[name] for name in _defining_flags(kind) if name in settings})
+def with_settings(
+    metadata: CheckpointMetadata, kind: type[RecipeArguments], values: Json, given: Json
+) -> CheckpointMetadata:
+    """What this launch's checkpoints record."""
+    defining = json.loads(
+        json.dumps({name: values[name] for name in _defining_flags(kind) if name in values}, default=str)
+    )
     local = {name: _base_names(value) for name, value in defining.items() if _is_local(name, value)}
     shared = {name: value for name, value in defining.items() if name not in local}
-    return {"settings": shared, "local_settings": local, "command": _command_digest(given)}
+    return dataclasses.replace(metadata, settings=shared, local_settings=local, command=digest(command_of(given)))
 
 
-def stored_settings(kind: type[RecipeArguments], checkpoint: Path) -> Json:
-    """Local paths, and all the settings of a checkpoint in format 1, come from the `settings.json` beside it."""
-    manifest, beside = read_manifest(checkpoint), _read_settings(checkpoint.parent / SETTINGS)
-    stored = beside
-    if "settings" in manifest:
-        local = manifest["local_settings"]
-        stored = manifest["settings"] | {k: beside[k] for k in local if _base_names(beside.get(k)) == local[k]}
-    stored = {"torch_compile": False} | stored  # A run that does not record it began before it was the default.
-    return {name: stored[name] for name in _defining_flags(kind) if name in stored}
+def command_of(flags: Json) -> Json:
+    """What identifies a command."""
+    return {name: value for name, value in flags.items() if name != "hub_token" and value is not None}
 
 
-def resume_defaults(kind: type[RecipeArguments], checkpoint: Path, given: Json) -> Json:
-    """The stored settings that `given` leaves in force. Refuses a change that could not take effect."""
-    stored, local = stored_settings(kind, checkpoint), read_manifest(checkpoint).get("local_settings", {})
-    replaced = set(given).union(*(group for group in _ALTERNATIVES if group & given.keys()))
+def recorded_settings(checkpoint: Checkpoint) -> Json:
+    """Local paths come from the `settings.json` beside it. So does everything, if it records no settings itself."""
+    metadata, beside = checkpoint.metadata, read_settings(checkpoint.path.parent / SETTINGS)
+    paths = {
+        name: beside[name] for name, base in metadata.local_settings.items() if _base_names(beside.get(name)) == base
+    }
+    defaults: Json = {} if metadata.switches.compiles_by_default else {"torch_compile": False}
+    return defaults | (metadata.settings or beside) | paths
+
+
+def settings_to_resume(kind: type[RecipeArguments], checkpoint: Checkpoint, flags: Json) -> Json:
+    """The stored settings that `flags` leave in force. Refuses a change that could not take effect."""
+    recorded, local, given = recorded_settings(checkpoint), checkpoint.metadata.local_settings, command_of(flags)
+    stored = {name: recorded[name] for name in _defining_flags(kind) if name in recorded}
+    replaced = set(flags).union(*(group for group in _ALTERNATIVES if group & given.keys()))
     if stored.get("dataset_name") and (stored.get("train_file") or "train_file" in local):  # It has used both.
-        replaced -= {"train_file", "dataset_name"} - given.keys()
+        replaced -= {"train_file", "dataset_name"} - flags.keys()
     if "gradient_accumulation_steps" in given:  # The batch is now set by hand.
         replaced.add("global_batch_size")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # The launcher has named a precision.
         replaced |= {"bf16", "fp16"}
     if unknown := sorted(local.keys() - stored.keys() - replaced):
         raise InputError(
-            f"{checkpoint} was trained with --{unknown[0]} {local[unknown[0]]}, and does not record its full path. "
+            f"{checkpoint.path} was trained with --{unknown[0]} {local[unknown[0]]}, and does not record its full path. "
             f"Give --{unknown[0]} again."
         )
     fixed = ["add_unknown_characters", "extend_vocab", "use_peft", "lora_r", "lora_alpha", "lora_target_modules"]
@@ -84,51 +91,18 @@ def resume_defaults(kind: type[RecipeArguments], checkpoint: Path, given: Json) 
     for name in fixed:
         if name in given and stored.get(name, given[name]) != given[name]:
             raise InputError(
-                f"{checkpoint} was made with --{name} {stored[name]}, which cannot become {given[name]} during a run. "
-                "Leave the flag out, or start a new run in another --output_dir."
+                f"{checkpoint.path} was made with --{name} {stored[name]}, which cannot become {given[name]} during "
+                "a run. Leave the flag out, or start a new run in another --output_dir."
             )
     if len(given.get("train_file") or []) not in (0, len(stored.get("train_file") or local.get("train_file") or [])):
         replaced |= {"train_weights", "languages", "stages"}  # They have one entry for each file.
     return {name: value for name, value in stored.items() if name not in replaced}
 
 
-def was_saved_by(checkpoint: Path, given: Json) -> bool:
-    """Whether the command that gave these flags saved `checkpoint`."""
-    manifest = read_manifest(checkpoint)
-    if "settings" in manifest:
-        return manifest["command"] == _command_digest(given)
-    # Format 1 has a digest of its settings.json.
-    candidates = (_read_settings(checkpoint.parent / name) for name in (SETTINGS, _FORMAT_1_SETTINGS))
-    used = next((settings for settings in candidates if digest(settings) == manifest.get("command")), {})
-    return bool(used) and all(used.get(name) == value for name, value in _as_json(given).items() if name != "hub_token")
-
-
-def write_settings(folder: Path, settings: Json, checkpoint: Path | None) -> None:
-    """While the newest checkpoint has format 1, the settings that it was saved with are needed too."""
-    if checkpoint and read_manifest(checkpoint).get("command") == digest(_read_settings(folder / SETTINGS)):
-        shutil.copy(folder / SETTINGS, folder / _FORMAT_1_SETTINGS)
-    write_json(folder / SETTINGS, settings)
-
-
 def _defining_flags(kind: type[RecipeArguments]) -> list[str]:
     stock = {field.name for field in dataclasses.fields(TrainingArguments)}
     names = (field.name for field in dataclasses.fields(kind) if field.init and field.name not in _LAUNCH_FLAGS)
     return [name for name in names if name not in stock or name in _STOCK_FLAGS]
-
-
-def _read_settings(path: Path) -> Json:
-    try:
-        return read_json(path) if path.exists() else {}
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it, and give the data's flags again.") from error
-
-
-def _command_digest(given: Json) -> str:
-    return digest({name: value for name, value in given.items() if name != "hub_token"})
-
-
-def _as_json(values: Json) -> Json:
-    return json.loads(json.dumps(values, default=str))
 
 
 def _is_local(name: str, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What can be known to go wrong before the first step."""
+"""Check the launch and the model before the first step."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import torch
 from accelerate import Accelerator
 
 from ...distributed.collectives import check_one_job, rank
+from ...distributed.topology import Topology
 from ...errors import InputError
 from ...interfaces import TextCollator
 from ...modeling.facts import config_of
@@ -16,21 +17,20 @@ from ..arguments import PretrainArguments
 logger = logging.getLogger(__name__)
 
 
-def check_launch(args: PretrainArguments, accelerator: Accelerator, model: torch.nn.Module) -> None:
-    """Refuse, or name, what Accelerate would do otherwise than asked without a word."""
+def check_launch(args: PretrainArguments, accelerator: Accelerator, topology: Topology, model: torch.nn.Module) -> None:
+    """Refuse, or warn about, settings that Accelerate would silently ignore or change."""
     check_one_job()
-    kind = accelerator.distributed_type
     parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
         raise InputError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or DeepSpeed.")
-    if args.optimizer == "muon" and kind == "DEEPSPEED":
+    if args.optimizer == "muon" and topology.is_deepspeed:
         raise InputError("Muon needs whole matrices, which DeepSpeed flattens. Use FSDP2, or --optimizer adamw.")
     if args.save_only_model or args.save_on_each_node:
         raise InputError("save_only_model and save_on_each_node give checkpoints that cannot resume. Leave them out.")
     fp16, environment = args.mixed_precision == "fp16", os.environ
     warnings = {
         "fp16 was asked for, but this device has none: training runs in fp32. On a CPU, use --bf16.": (
-            fp16 and accelerator.scaler is None and kind != "DEEPSPEED"
+            fp16 and accelerator.scaler is None and not topology.is_deepspeed
         ),
         "The launcher's config asks for fp16, but --bf16 wins.": (
             args.bf16 and environment.get("ACCELERATE_MIXED_PRECISION") == "fp16"
@@ -39,7 +39,7 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, model: torch
             fp16 and "t5" in getattr(getattr(model, "config", None), "model_type", "")
         ),
         "FSDP was asked for, but this launch cannot shard: every process holds the whole model.": (
-            (args.fsdp or environment.get("ACCELERATE_USE_FSDP") == "true") and kind != "FSDP"
+            (args.fsdp or environment.get("ACCELERATE_USE_FSDP") == "true") and not topology.is_fsdp
         ),
         "Several CPU processes seem to have been asked for, but only one was started, as happens with MULTI_CPU. "
         "Use accelerate_configs/cpu2.yaml, torchrun or mpirun.": (
@@ -47,7 +47,7 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, model: torch
         ),
         "The weights are in 16 bits, so small updates are rounded away and many weights never move. Load the model "
         "with dtype=torch.float32, and use --bf16 for speed: from_pretrained keeps a checkpoint's bfloat16.": (
-            kind not in ("DEEPSPEED", "FSDP")
+            not (topology.is_deepspeed or topology.is_fsdp)
             and any(one.requires_grad and one.dtype in (torch.bfloat16, torch.float16) for one in model.parameters())
         ),
         f"{args.n_gpu} GPUs are driven from one process, which is slow. Start with accelerate launch.": args.n_gpu > 1,
@@ -58,7 +58,7 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, model: torch
 
 
 def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = False) -> None:
-    """Whether the model can take what one of our collators makes. Unless `rows_fill` it, max_length is only a limit."""
+    """Check the collator's ids and length against the model. With `rows_fill`, rows do reach `max_length`."""
     if not isinstance(collator, TextCollator) or (config := config_of(model)) is None:
         return
     config = config.get_text_config(decoder=True) if sub_configs(config) else config

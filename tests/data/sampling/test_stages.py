@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_pretrain import InputError, MemmapDataset, SampleStream, TokenCorpus
+from hf_pretrain.checkpointing.checkpoint import stored_position
 from hf_pretrain.checkpointing.position import DataPosition
 
 CORPORA = [range(1000 * number, 1000 * number + size) for number, size in enumerate([7, 3, 20, 11])]
@@ -33,15 +34,14 @@ def run(legs, shuffle):
     """Each leg is a mixture and its last step. Between legs there is only what a checkpoint stores."""
     seen, step, stored = [], 0, None
     for mixture, last in legs:
-        stream = SampleStream(**mixture, shuffle=shuffle)
-        stream.names = list(map(str, stream.datasets))
+        stream = SampleStream(**mixture, shuffle=shuffle, names=list(map(str, mixture["datasets"])))
         position = DataPosition(stream, None, BATCH, STEPS)
-        position.start(step, stored, 0, accept_data_change=True)
-        seen += stream.__getitems__(range((last - step) * BATCH))
+        position.start(step, stored_position(stored, step), 0, accept_data_change=True)
+        seen += position.stream.__getitems__(range((last - step) * BATCH))
         for _ in range(last - step):
             position.advance(torch.zeros(9))
         step, stored = last, json.loads(json.dumps(position.state()))
-    return seen, stream
+    return seen, position.stream
 
 
 stops = st.sets(st.integers(1, STEPS - 1), max_size=4).map(lambda steps: [*sorted(steps), STEPS])
@@ -73,11 +73,12 @@ def test_a_stage_has_its_weights_and_any_position_is_found_directly():
 
 def test_a_checkpoint_of_format_1_goes_on_under_other_weights():
     first = SampleStream(CORPORA[:2], [3, 1], shuffle=False)
-    stored = DataPosition(first, None, 4, 9).state() | {"samples": 8, "trained": 8}
-    del stored["mixture"]
-    second = SampleStream(CORPORA[:2], [1, 1], shuffle=False, num_samples=2)
-    DataPosition(second, None, 4, 9).start(2, stored, 0, accept_data_change=True)
-    assert sorted(second) == [6, 1002]
+    (position := DataPosition(first, None, 4, 9)).start(0, None, 0, False)
+    stored = position.state() | {"samples": 8, "trained": 8}
+    del stored["mixture"], stored["first_batch"], stored["counts_unused_corpora"]
+    second = DataPosition(SampleStream(CORPORA[:2], [1, 1], shuffle=False), None, 4, 9)
+    second.start(2, stored_position(stored, 2), 0, accept_data_change=True)
+    assert sorted(second.stream.__getitems__([0, 1])) == [6, 1002]
 
 
 @pytest.mark.parametrize(
@@ -127,5 +128,5 @@ def test_a_stage_that_is_over_does_not_hinder_a_resume_with_a_larger_batch():
     (first := position(1)).start(0, None, 0, False)
     for _ in range(10):
         first.advance(torch.zeros(9))
-    (second := position(8)).start(10, first.state(), 0, False)
+    (second := position(8)).start(10, stored_position(first.state(), 10), 0, False)
     assert second.stream.passes(18) == [16 / 7, 2 / 3]

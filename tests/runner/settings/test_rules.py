@@ -16,12 +16,13 @@ from hypothesis import strategies as st
 
 import hf_pretrain as hp
 from hf_pretrain.modeling.init import initialize
-from hf_pretrain.runner.model import _override
+from hf_pretrain.modeling.config import apply_overrides
 from hf_pretrain.runner.planning.corpus_size import estimate_tokens
+from hf_pretrain.distributed.topology import Topology
 from hf_pretrain.runner.planning.machines import machine_for
 from hf_pretrain.runner.planning.step import StepModel
 from hf_pretrain.runner.settings.batch import split_batch
-from hf_pretrain.runner.settings.flags import parse_settings
+from ...launching import parse_settings
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
 from hf_pretrain.text.tokenization.vocabulary import Vocabulary
@@ -203,7 +204,7 @@ def test_the_number_of_layers_can_be_overridden(layers, text, tmp_path):
 
 def test_more_layers_repeat_the_pattern_and_a_contradiction_is_named(text, tmp_path, capsys):
     config = tf.Gemma3TextConfig(num_hidden_layers=8)
-    _override(config, "num_hidden_layers=20")
+    apply_overrides(config, "num_hidden_layers=20")
     assert config.layer_types == tf.Gemma3TextConfig(num_hidden_layers=20).layer_types
     assert run_recipe("causal_lm", words(text, tmp_path, '--config_overrides layer_types=["full_attention"]')) == 2
     assert "num_hidden_layers" in capsys.readouterr().err
@@ -249,6 +250,8 @@ def test_a_plan_follows_the_back_end_and_the_compiler(text, tmp_path, capsys, mo
 def test_only_zero_3_shards_the_weights():
     args = parse_settings(CausalArguments, "--dry_run --plan_gpus 8xH100 --max_length 1".split())[0]
     model, machine = make_model("llama", TOKENIZER), machine_for(args)
-    two, three = (StepModel(model, args, machine._replace(backend=f"DeepSpeed ZeRO-{n}")) for n in (2, 3))
-    assert two.machine.shards == three.machine.shards == 8 and three.machine.shards_weights
-    assert not two.machine.shards_weights and two.memory(1, 1) > 4 * model.num_parameters()
+    zero = (machine._replace(topology=Topology(f"zero{stage}", 0, 8)) for stage in (2, 3))
+    two, three = (StepModel(model, args, one) for one in zero)
+    assert two.machine.topology.optimizer_shards == three.machine.topology.optimizer_shards == 8
+    assert (two.machine.topology.weight_shards, three.machine.topology.weight_shards) == (1, 8)
+    assert two.memory(1, 1) > 4 * model.num_parameters()

@@ -4,9 +4,9 @@ import contextlib
 import uuid
 from pathlib import Path
 
-from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
 from ..storage import cache_folder, is_visible, locked
+from .collectives import on_all, on_main, rank, world_size
 
 
 def check_cache_locks() -> None:

@@ -1,0 +1,84 @@
+"""A checkpoint on disk, as one typed record."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from ..interfaces import Json
+from ..storage import digest, read_json
+from . import migrations
+from .layout import CheckpointLayout
+from .manifest import TRAINER_STATE, check_files, read_manifest
+from .metadata import CheckpointMetadata, StoredPosition
+from .stored_tensors import read_tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """Ours of any format, or the stock Trainer's. It is read once, and migrated as it is read.
+
+    Attributes:
+        package_version: The hf_pretrain that wrote it. None if that is not recorded.
+        identity: What a resume must not change: see `identity.py`.
+        position: None if the run did not read a `SampleStream`.
+        metrics: The state of its `SmoothedMetrics`.
+    """
+
+    path: Path
+    step: int
+    package_version: str | None
+    layout: CheckpointLayout
+    identity: dict[str, str]
+    metadata: CheckpointMetadata
+    position: StoredPosition | None
+    metrics: Json
+
+    @classmethod
+    def open(cls, path: Path, *, verify: bool = True) -> Self:
+        """With `verify`, raise `DamagedCheckpoint` unless every file is there and has the right checksum."""
+        manifest = read_manifest(path)
+        if verify:
+            check_files(path, manifest)
+        manifest = migrations.upgrade_manifest(manifest, path)
+        state = read_json(path / TRAINER_STATE) if (path / TRAINER_STATE).exists() else {}
+        step, (position, metrics) = state.get("global_step", 0), _position_and_metrics(state)
+        return cls(
+            path=path,
+            step=step,
+            package_version=manifest["package_version"],
+            layout=CheckpointLayout(**manifest["layout"]),
+            identity={name: manifest[name] for name in ("model", "optimizer", "optim", "writer") if name in manifest},
+            metadata=CheckpointMetadata.from_manifest(manifest),
+            position=stored_position(position, step),
+            metrics=metrics,
+        )
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's weights, or a LoRA run's adapter, whole and one at a time. It needs no model and no other rank.
+
+        Tied weights come once. The names are those that the back end stored: `save_pretrained` uses a model's
+        published names, and the sharded layouts use those that it has in memory.
+        """
+        return read_tensors(self.path)
+
+    def was_saved_by(self, flags: Json) -> bool:
+        """Whether a recipe's command with these flags saved it."""
+        command, flags = self.metadata.command, json.loads(json.dumps(flags, default=str))
+        return command == digest(flags) or migrations.matches_settings_file(self.path.parent, command, flags)
+
+
+def stored_position(state: Json | None, step: int) -> StoredPosition | None:
+    return StoredPosition(**migrations.upgrade_position(state, step)) if state else None
+
+
+def _position_and_metrics(state: Json) -> tuple[Json | None, Json]:
+    """A plain loop stores these at the top of `trainer_state.json`, and a Trainer under its callbacks' names."""
+    if "position" in state:
+        return state["position"], migrations.upgrade_loop_state(state)["metrics"]
+    callbacks = [entry for entry in state.get("stateful_callbacks", {}).values() if isinstance(entry, dict)]
+    position = next((entry["position"] for entry in callbacks if "position" in entry), None)
+    return position, next((entry for entry in callbacks if {"steps", "totals"} <= entry.keys()), {})

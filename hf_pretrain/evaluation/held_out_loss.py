@@ -1,0 +1,71 @@
+"""The evaluators that every run has: loss, accuracy and bits per byte on held-out text."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import gather
+from ..errors import InputError
+from ..interfaces import HasVariants, TextCollator
+from ..modeling.facts import config_of
+from .evaluation import Evaluation
+
+
+def held_out_loss(evaluation: Evaluation) -> dict[str, float]:
+    """The pooled results, and those of each corpus."""
+    sums = {name: _sums(evaluation, stream) for name, stream in evaluation.corpora.items()}
+    pooled = np.sum([sums[name] for name in evaluation.pooled], axis=0)
+    if not pooled[1]:
+        raise InputError("The evaluation data has no token to predict. Give more of it.")
+    results = _means(*pooled.tolist())
+    results["perplexity"] = math.exp(min(results["loss"], 700))
+    for name, own in sums.items():
+        results |= {f"{name}_{key}": value for key, value in _means(*own.tolist()).items() if name}
+    return results
+
+
+def wrong_source_loss(evaluation: Evaluation) -> dict[str, float]:
+    """For an encoder-decoder. If this is no higher than the loss, the model ignores its encoder."""
+    config, streams = config_of(evaluation.model), [one for one in evaluation.pooled.values() if len(one) > 1]
+    if not (config and config.is_encoder_decoder and streams):
+        return {}
+    return {"loss_wrong_source": _loss(evaluation, streams, wrong_source=True)}
+
+
+def variant_losses(evaluation: Evaluation) -> dict[str, float]:
+    """For a mixture of objectives, such as UL2: the loss of each."""
+    if not isinstance(evaluation.collator, HasVariants):
+        return {}
+    return {
+        f"loss_{name}": _loss(dataclasses.replace(evaluation, collator=collator), evaluation.pooled.values())
+        for name, collator in evaluation.collator.variants().items()
+    }
+
+
+def _sums(evaluation: Evaluation, stream: SampleStream) -> np.ndarray:
+    """Over all ranks: the loss, the number of labels, the number of correct predictions, and the labels' bytes."""
+    widths = None
+    if evaluation.loss_computer.causal and isinstance(evaluation.collator, TextCollator):
+        widths = torch.from_numpy(np.diff(evaluation.collator.vocabulary.spellings[1]))
+    sums = np.zeros(4)
+    for _, score in evaluation.scores(stream):
+        size = 0 if widths is None else widths[score.labels.cpu()].sum()
+        sums += [float(score.loss), len(score.labels), float(score.correct), float(size)]
+        evaluation.on_batch()
+    return np.sum(gather(sums), axis=0)
+
+
+def _loss(evaluation: Evaluation, streams: Iterable[SampleStream], wrong_source: bool = False) -> float:
+    scores = (score for stream in streams for _, score in evaluation.scores(stream, wrong_source))
+    sums = sum((np.array([float(score.loss), len(score.labels)]) for score in scores), np.zeros(2))
+    loss, labels = np.sum(gather(sums), axis=0).tolist()
+    return loss / labels
+
+
+def _means(loss: float, labels: float, correct: float, size: float) -> dict[str, float]:
+    means = {"loss": loss / labels, "accuracy": correct / labels} if labels else {}
+    return means | ({"bits_per_byte": loss / math.log(2) / size} if size else {})

@@ -1,0 +1,62 @@
+"""Apply the rules of `settings/rules.py` to a new run, before its data is prepared."""
+
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+import torch
+from transformers import PreTrainedModel
+
+from ...checkpointing.position import steps_for
+from ...data.sampling.stream import SampleStream
+from ...errors import InputError
+from ...interfaces import Json
+from ...modeling.facts import table_roles
+from ...text.tokenization.vocabulary import Vocabulary
+from ...training.plan import DataSize
+from ..corpora import Source
+from ..settings.arguments import RecipeArguments
+from ..settings.batch import BATCH_FLAGS
+from ..settings.resolve import Arguments, Settings
+from ..settings.rules import TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
+from ..streams import training_stream
+from .corpus_size import estimate_tokens
+
+
+def settings_by_rule(
+    empty: PreTrainedModel, settings: Settings[Arguments], sources: Iterable[Source], vocabulary: Vocabulary
+) -> Json:
+    """The values for a new run of this model. It leaves out those that are set by hand."""
+    args, fixed = settings.args, settings.by_hand
+    if args.deepspeed_plugin is not None or "optim" in settings.given:
+        fixed.setdefault("optimizer", "adamw")
+    if fixed.keys() & BATCH_FLAGS:
+        fixed.setdefault("global_batch_size", None)
+
+    sizes = [estimate_tokens(source, vocabulary) for source in sources]
+    mixture = _token_mixture(args, sizes)
+    suited = TOKENS_PER_PARAMETER * sum(parameter.numel() for parameter in empty.parameters())
+    is_known = args.max_tokens or None not in sizes
+    tokens = DataSize(mixture.epoch_length, row_tokens=1).samples(args) if is_known else suited
+    if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
+        tokens = min(tokens, suited, budget_of(args.max_steps))
+    by_hand = args.train_batch_size * args.gradient_accumulation_steps * settings.devices
+    rows = fixed.get("global_batch_size", batch_rows(tokens, args.max_length)) or by_hand
+    if args.max_steps > 0:
+        tokens = args.max_steps * rows * args.max_length
+
+    shares = zip(map(float, mixture.shares), sizes, strict=True)
+    passes = sum(share * (tokens * share / size if size else 1) for share, size in shares)
+    width = cast(torch.nn.Embedding, empty.get_input_embeddings()).embedding_dim
+    is_t5 = hasattr(empty.config, "initializer_factor")  # That family scales its logits down instead.
+    unit = is_t5 or ("head" in table_roles(empty).values() and fixed.get("init") != "normal")
+    scale = Scale(width, rows, steps_for(tokens / args.max_length, rows, None), passes, unit)
+    return {name: value for name, value in derive(scale, fixed).items() if name not in fixed}
+
+
+def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> SampleStream:
+    """The run's mixture, with a row for each token."""
+    tokens = [range(size or 1) for size in sizes]
+    try:
+        return training_stream(args, tokens)
+    except InputError:  # The weights may be for datasets of the script's own. If not, mixing them reports this.
+        return SampleStream(tokens)

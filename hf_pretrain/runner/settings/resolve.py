@@ -1,0 +1,110 @@
+"""Every setting gets its value here. Nothing else in the package writes `Recipe.args`."""
+
+import dataclasses
+import os
+from typing import Generic, TypeVar
+
+from transformers import SchedulerType
+
+from ...checkpointing.checkpoint import Checkpoint
+from ...compat.deepspeed import refill_config
+from ...distributed.collectives import launched_size
+from ...errors import InputError
+from ...interfaces import Json
+from .arguments import RecipeArguments
+from .batch import split_batch
+from .hardware import hardware_defaults, parse_gpus
+from .stored import settings_to_resume
+
+Arguments = TypeVar("Arguments", bound=RecipeArguments)
+
+_MICRO_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batch_size"
+
+
+class Settings(Generic[Arguments]):
+    """The constructor resolves all that is known at the start. `derive` adds what depends on the model.
+
+    Args:
+        flags: What `parse_flags` gave. A None removes the checkpoint's value.
+
+    Attributes:
+        args: What the script sees as `recipe.args`.
+        given: The values of the flags and the config file.
+        stored: The values that come from the checkpoint.
+        values: All resolved values, as `settings.json` has them.
+    """
+
+    def __init__(self, kind: type[Arguments], flags: Json, checkpoint: Checkpoint | None = None) -> None:
+        self.given = given_in(flags)
+        self.stored = settings_to_resume(kind, checkpoint, flags) if checkpoint else {}
+        chosen: Json = (self.stored if checkpoint else kind.new_runs) | self.given
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or chosen.get("deepspeed"):
+            chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
+
+        # From weakest to strongest: the field's default, the model size and the recipe, the hardware, `chosen`.
+        declared, by_recipe = field_defaults(kind), kind.defaults(chosen)
+        by_hardware = hardware_defaults(chosen, (declared | by_recipe | chosen)["max_length"])
+        values = by_recipe | by_hardware | chosen
+        self.devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
+        values |= self._split_batch(values.get("global_batch_size"), (declared | values)[_MICRO_BATCH])
+        values.setdefault(_EVAL_BATCH, (declared | values)[_MICRO_BATCH])
+        args = self.args = make_arguments(kind, values)
+
+        values |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}  # The launcher may have chosen.
+        self.values = {
+            name: value for name, value in (declared | values).items() if name not in ("hub_token", "config")
+        }
+        args.resume_from_checkpoint = str(checkpoint.path) if checkpoint else None
+        self._written = {name: getattr(args, name) for name in self.values}
+
+    def derive(self, values: Json) -> None:
+        """Set what `planning/` has worked out: the rules' values, or a micro-batch that fits the GPU."""
+        args = self.args
+        values = values | self._split_batch(values.get("global_batch_size"), args.per_device_train_batch_size)
+        if _MICRO_BATCH in values and _EVAL_BATCH not in self.by_hand and args.eval_batch_size == args.train_batch_size:
+            values[_EVAL_BATCH] = values[_MICRO_BATCH]
+        self.values |= values
+        self._written |= values
+        vars(args).update(values)
+        args.lr_scheduler_type = SchedulerType(args.lr_scheduler_type)
+        refill_config(args)
+
+    @property
+    def overrides(self) -> Json:
+        """What the user gave, and what the script has set on `recipe.args` since."""
+        current = vars(self.args)
+        return self.given | {name: current[name] for name, value in self._written.items() if current[name] != value}
+
+    @property
+    def by_hand(self) -> Json:
+        """The `overrides`, and the defaults that the recipe's own class sets. No rule replaces these."""
+        own, usual = type(self.args).defaults(self.given), RecipeArguments.defaults(self.given)
+        return {name: value for name, value in own.items() if usual.get(name) != value} | self.overrides
+
+    def _split_batch(self, rows: int | None, largest: int) -> Json:
+        """The micro-batch and the accumulation that give a global batch of `rows`."""
+        if not rows or min(rows, largest) < 1:
+            return {}
+        micro_batch, accumulation = split_batch(rows, largest, self.devices)
+        if (given := self.given.get("gradient_accumulation_steps", accumulation)) != accumulation:
+            raise InputError(
+                f"--global_batch_size {rows} takes {accumulation} accumulation step(s) here, not {given}. Leave one of "
+                "the two out."
+            )
+        return {_MICRO_BATCH: micro_batch, "gradient_accumulation_steps": accumulation}
+
+
+def make_arguments(kind: type[Arguments], values: Json) -> Arguments:
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def field_defaults(kind: type[RecipeArguments]) -> Json:
+    fields = dataclasses.fields(kind)
+    return {field.name: field.default for field in fields if field.init and field.default is not dataclasses.MISSING}
+
+
+def given_in(flags: Json) -> Json:
+    return {name: value for name, value in flags.items() if value is not None}

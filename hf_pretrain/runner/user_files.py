@@ -1,0 +1,51 @@
+"""Never lose a file of the user's that has the name of one that a run writes."""
+
+import contextlib
+import filecmp
+import itertools
+import logging
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..distributed.collectives import on_main
+from ..storage import explain_write_errors
+
+logger = logging.getLogger(__name__)
+
+_RECORDS = "settings.json metrics.jsonl loss.png eval_results.json trainer_state.json"
+_MODEL_FILES = "config.json generation_config.json tokenizer*.json *_tokens*.json chat_template.jinja adapter/*.json"
+
+
+def set_records_aside(folder: Path) -> None:
+    """For a folder that no run has used before."""
+    for path, backup in _back_up(folder, _RECORDS).items():
+        logger.warning("The run writes its own %s. The one that was there is now %s.", path, backup.name)
+
+
+@contextlib.contextmanager
+def keeping_model_files(folder: Path, in_place: bool) -> Iterator[None]:
+    """Around the final save. A file that it changes is put back if `in_place`, and otherwise kept as a `.bak`."""
+
+    def settle() -> None:
+        for path, backup in backups.items():
+            if filecmp.cmp(path, backup, shallow=False):
+                backup.unlink()
+            elif in_place:
+                backup.replace(path)
+                logger.warning("Keeping %s, which may be your own work. Delete it to get the run's version.", path)
+            else:
+                logger.warning("The model needs its own %s. The one that was there is now %s.", path, backup.name)
+
+    backups = on_main(lambda: _back_up(folder, _MODEL_FILES))
+    yield
+    on_main(settle)
+
+
+def _back_up(folder: Path, patterns: str) -> dict[Path, Path]:
+    backups = {}
+    for path in {path for pattern in patterns.split() for path in folder.glob(pattern)}:
+        names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
+        with explain_write_errors(folder):
+            backups[path] = Path(shutil.copy(path, next(name for name in names if not name.exists())))
+    return backups
