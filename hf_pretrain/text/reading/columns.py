@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..display import printable
+from .encodings import encoding_hint
 from .records import TEXT_NAMES, BrokenRecord, ReadOptions, Record
 
 Keys = tuple[str, ...]  # The keys that lead to a field. A list on the way stands for all its items.
@@ -115,7 +116,7 @@ def _items(value: object) -> list[object]:
 def no_column(source: object, row: Row, wanted: Sequence[str]) -> InputError:
     missing = next((name for name in wanted if not _find_keys(row, name)), wanted[0])
     shown = ", ".join(repr(name[:40]) for name in itertools.islice(row, _SHOWN_NAMES)) or "none"
-    message = f"{source} has no column {missing!r}. Its columns are: {shown}."
+    message = f"{source} has no column {missing!r}. Its columns are: {shown}{encoding_hint(''.join(row))}."
     if any(isinstance(value, dict | list) for value in row.values()):
         message += f" A record looks like {printable(_structure(row))}."
     sizes = collections.Counter[str]()

@@ -3,7 +3,6 @@
 import codecs
 import io
 import logging
-import re
 from pathlib import Path
 
 import charset_normalizer
@@ -17,14 +16,9 @@ logger = logging.getLogger(__name__)
 _UNDECODABLE = "\udcff"
 codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
-_SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252", "euc_kr"]
-# Shift-JIS bytes are also valid GB18030. It is a candidate so that we can refuse it.
-_REFUSED = ["cp932"]
-_BLOCK = 1 << 16
-_SEARCHED_BLOCKS = 256
-_MIN_SAMPLE = 256  # The library skips most of its checks on less, so a shorter sample is repeated.
-# The library looks at five chunks only, which must not all be ASCII. Removing 4 bytes at a time keeps UTF-16 aligned.
-_MIDDLE_OF_ASCII_RUN = re.compile(rb"(?<=[\x01-\x7f]{16})(?:[\x01-\x7f]{4})+(?=[\x01-\x7f]{16})")
+# Not EUC-KR or Shift-JIS: as candidates, they are chosen for some GB18030 files.
+_SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252"]
+_BLOCK, _SEARCHED_BLOCKS = 1 << 17, 8
 
 
 def open_text(path: Path, encoding: str | None, span: tuple[int, int] | None = None) -> io.TextIOWrapper:
@@ -37,42 +31,27 @@ def open_text(path: Path, encoding: str | None, span: tuple[int, int] | None = N
 
 
 def detect_encoding(path: Path, warn: bool = True) -> str:
-    sample = _read_sample(path)
-    if _is_utf8(sample):
-        return "utf_8"
-    sample = _MIDDLE_OF_ASCII_RUN.sub(b"", sample)
-    sample *= 1 + _MIN_SAMPLE // len(sample)
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=_SUPPORTED + _REFUSED, threshold=0.5, preemptive_behaviour=False
-    ).best()
-    if match is None or match.encoding in _REFUSED:
-        raise InputError(
-            f"Cannot detect the encoding of {path}: it is not valid text in UTF-8, UTF-16, GB18030, Big5, "
-            "Windows-1252 or EUC-KR. Name its encoding with --encoding."
-        )
-    if warn and not match.bom and match.encoding != "utf_8":
-        logger.warning("Reading %s as %s. If that is wrong, pass --encoding (Big5 is cp950).", path, match.encoding)
-    return match.encoding
+    """No match means UTF-8, and the reader then reports the lines that do not decode."""
+    match = charset_normalizer.from_bytes(_sample(path), cp_isolation=_SUPPORTED, preemptive_behaviour=False).best()
+    encoding = match.encoding if match else "utf_8"
+    if warn and encoding != "utf_8":
+        logger.warning("Reading %s as %s. If that is wrong, pass --encoding (Big5 is cp950).", path, encoding)
+    return encoding
 
 
-def _read_sample(path: Path) -> bytes:
-    """The first part of the file that is not plain ASCII. It does not end inside a character."""
+def encoding_hint(text: str) -> str:
+    """What to add to a message about `text`, if a wrong encoding may be the cause."""
+    return " (some of its bytes are not text: see --encoding)" if _UNDECODABLE in text or "\0" in text else ""
+
+
+def _sample(path: Path) -> bytes:
+    """Whole lines from the first block that is not UTF-8 text. Empty if the first megabyte has no such block."""
+    utf8 = codecs.getincrementaldecoder("utf-8")("hf_pretrain.mark")
     with open_bytes(path) as file:
-        sample = file.read(_BLOCK)
         for _ in range(_SEARCHED_BLOCKS):
-            if not sample.isascii() or b"\0" in sample or not (more := file.read(_BLOCK)):
-                break
-            sample = more
-        sample += file.read(_BLOCK)
-        if not file.read(1):
-            return sample
-    # No multi-byte character contains a byte below "0". In UTF-16 and UTF-32 the cut must also be aligned.
-    ends = range(len(sample), _BLOCK, -4 if b"\0" in sample else -1)
-    return sample[: next((end for end in ends if sample[end - 1] < ord("0")), None)]
-
-
-def _is_utf8(sample: bytes) -> bool:
-    """Allows a few invalid bytes: for one of those, the library would read the whole file as Windows-1252."""
-    non_ascii = re.sub(r"[\0-\x7f]+", "", sample.decode("utf-8", "replace"))
-    mostly_valid = non_ascii.count("\ufffd") <= 0.2 * len(non_ascii)
-    return sample.startswith(codecs.BOM_UTF8) or (mostly_valid and b"\0" not in sample)
+            block = file.read(_BLOCK) + file.readline(_BLOCK)
+            if b"\0" in block:  # In UTF-16 and UTF-32, a newline byte is only part of a character.
+                return block[: len(block) // 4 * 4]
+            if _UNDECODABLE in utf8.decode(block):  # The library reads a few short chunks, which must not be ASCII.
+                return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+    return b""

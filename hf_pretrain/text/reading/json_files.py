@@ -13,7 +13,7 @@ from typing import IO
 
 from ...errors import InputError
 from .columns import Column, find_column, is_text_name, mapping_records, text_in
-from .encodings import detect_encoding, open_text
+from .encodings import detect_encoding, encoding_hint, open_text
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
 
 MAX_NESTING = 200
@@ -87,7 +87,7 @@ def _parse(line: str) -> object:
     try:
         value = _DECODER.decode(line)
     except json.JSONDecodeError as error:
-        return BrokenRecord(f"it is not valid JSON ({error.msg}: column {error.pos + 1})")
+        return BrokenRecord(f"it is not valid JSON ({error.msg}: column {error.pos + 1}){encoding_hint(line)}")
     except RecursionError:
         return BrokenRecord(_TOO_DEEP)
     except ValueError as error:
@@ -144,7 +144,7 @@ class _JsonScanner:
                     raise self._error(TOO_LONG) from None
                 if not (cut_short and self._read()):
                     self._advance(error.pos)
-                    raise self._error(f"it is not valid JSON ({error.msg})") from None
+                    raise self._error(f"it is not valid JSON ({error.msg}){encoding_hint(self.buffer)}") from None
             else:
                 self._advance(end)
                 return BrokenRecord(_TOO_DEEP) if _too_deep(value) else value

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import tracemalloc
 
 import datasets
@@ -15,6 +16,8 @@ import pytest
 from hf_pretrain import InputError
 from hf_pretrain.text.reading.documents import Documents, HubDataset
 from hf_pretrain.text.reading.records import MAX_DOCUMENT_CHARS, ReadOptions
+
+from ...parts import CHINESE, ENGLISH
 
 TEXTS = ["今天天气很好，我们一起去公园散步。", 'He said, "wait; please".', "学习语言需要时间和耐心。"]
 TRADITIONAL = ["今天天氣很好，我們一起去公園散步。", "學習語言需要時間和耐心。"]
@@ -109,11 +112,52 @@ def test_one_stray_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
     assert read(tmp_path / "a.txt", skip_broken=True) == [text]
 
 
-def test_implausible_text_is_refused_until_the_encoding_is_named(tmp_path):
-    (tmp_path / "a.txt").write_bytes("きょうはいいてんきですね".encode("shift_jis"))
+def test_an_unsupported_encoding_is_misread_with_a_warning_until_it_is_named(tmp_path, caplog):
+    data = "きょうはいいてんきですね".encode("shift_jis")
+    (tmp_path / "a.txt").write_bytes(data)
+    assert read(tmp_path / "a.txt", encoding="shift_jis") == ["きょうはいいてんきですね"] and not caplog.text
+    assert read(tmp_path / "a.txt") == [data.decode("gb18030")]
+    assert "a.txt as gb18030. If that is wrong, pass --encoding" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["“No?”", "哦，还有吗？", "看，看，看，", "½ ± §", "∑∫√≈", "é" * 20])
+def test_valid_utf8_is_never_read_as_another_encoding(text, tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(f"{text}\n".encode())
+    assert read(tmp_path / "a.txt") == [text] and not caplog.text
+
+
+SENTENCES = {
+    **dict.fromkeys(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030"], CHINESE + ENGLISH),
+    "big5": TRADITIONAL + ENGLISH,
+    "cp1252": ["Le café est déjà prêt.", "“It’s late,” she said.", *ENGLISH],
+}
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_supported_encoding_is_read_right_or_the_flag_is_named(encoding, name, tmp_path, caplog):
+    generator, right = random.Random(0), 0
+    for count in [1, 2, 5, 50] * 10:
+        texts = generator.choices(SENTENCES[encoding], k=count)
+        texts[0] = texts[0][: generator.randint(1, 20)].strip()
+        lines = texts if name == "a.txt" else [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
+        (tmp_path / name).write_bytes("\n".join(lines).encode(encoding))
+        caplog.clear()
+        try:
+            found, message = read(tmp_path / name), caplog.text
+        except InputError as error:
+            found, message = None, caplog.text + str(error)
+        assert found == texts or "--encoding" in message
+        right += found == texts
+    assert right >= (40 if encoding.startswith("utf-8") else 30)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("start", [b'{\x81"text"', b'{"te\x81xt"'])
+def test_a_bad_byte_outside_the_text_names_the_flag(start, name, tmp_path):
+    (tmp_path / name).write_bytes(start + f': "{TEXTS[0]}"}}\n'.encode())
     with pytest.raises(InputError, match="--encoding"):
-        read(tmp_path / "a.txt")
-    assert read(tmp_path / "a.txt", encoding="shift_jis") == ["きょうはいいてんきですね"]
+        read(tmp_path / name)
 
 
 def test_columnar_files_datasets_folders_and_globs(tmp_path):
