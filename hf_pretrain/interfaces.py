@@ -1,4 +1,4 @@
-"""What training can ask of a collator or a dataset. Each ability is optional, and checked by `isinstance`."""
+"""The protocols that a collator or a dataset may implement. Each is optional, and checked with `isinstance`."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
@@ -18,7 +18,7 @@ CollateFn: TypeAlias = Callable[[list[Any]], Any]  # A user's collator may take 
 
 
 class MapDataset(Protocol):
-    """Rows by number."""
+    """A map-style dataset."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> object: ...
@@ -34,7 +34,7 @@ class EpochDataset(Protocol):
 
 @runtime_checkable
 class HasLengths(EpochDataset, Protocol):
-    """It knows how long its rows are without reading them."""
+    """A dataset that knows its rows' lengths without reading them."""
 
     def lengths(self, indices: "np.ndarray", epochs: "np.ndarray", keys: "np.ndarray") -> "np.ndarray": ...
 
@@ -63,7 +63,7 @@ class TextCollator(HasTokenizer, Protocol):
 
 @runtime_checkable
 class CausalCollator(Protocol):
-    """Its labels are not shifted yet."""
+    """A collator whose labels are not shifted yet."""
 
     isolate_documents: bool
 
@@ -77,14 +77,14 @@ class HasVariants(Protocol):
 
 @runtime_checkable
 class DescribesRows(Protocol):
-    """It adds lines of its own to a preview."""
+    """A collator that adds its own lines to a preview."""
 
     def describe(self, batch: Batch, row: int) -> dict[str, str]: ...
 
 
 @runtime_checkable
 class HasExampleBatch(Protocol):
-    """It can make a small batch from nothing, for a trial forward pass."""
+    """A collator that can make a small batch without data, for a trial forward pass."""
 
     def example_batch(self) -> Batch: ...
 

@@ -33,12 +33,11 @@ def run(args: argparse.Namespace) -> None:
         print(f"{fact + ':':<16}{value}")
     verify(corpus.manifests, every_byte=args.verify)
     if args.verify:
-        print(
-            f"{'Verified:':<16}{'every file matches its digest' if corpus.manifests else 'these files have no digests'}"
-        )
+        result = "every file matches its digest" if corpus.manifests else "these files have no digests"
+        print(f"{'Verified:':<16}{result}")
     print_report(corpus, tokenizer, corpus.num_tokens if args.verify else _SURVEYED_TOKENS)
 
-    concatenated = ConcatenatedTokens(corpus.files, [(0, corpus.num_tokens)])
+    concatenated = ConcatenatedTokens(corpus.files)
     for document in sorted({len(corpus) * number // args.samples for number in range(args.samples)}):
         start, end = corpus.document_start(document), corpus.document_start(document + 1)
         ids = concatenated.read(start, min(end - start, _SHOWN_TOKENS))[0]
@@ -50,7 +49,7 @@ def print_report(
     corpus: TokenCorpus, tokenizer: "PreTrainedTokenizerBase | None", max_tokens: int = _SURVEYED_TOKENS
 ) -> None:
     report = stored_report(corpus) or report_from_ids(corpus, tokenizer, max_tokens)
-    quotes = Quotes(ConcatenatedTokens(corpus.files, [(0, corpus.num_tokens)]), corpus.document_start, tokenizer)
+    quotes = Quotes(ConcatenatedTokens(corpus.files), corpus.document_start, tokenizer)
     print("", *describe(report), "", *describe_lengths(corpus, quotes), sep="\n")
 
 
@@ -74,11 +73,7 @@ def _facts(corpus: TokenCorpus, tokenizer: "PreTrainedTokenizerBase | None") -> 
         }
     if not tokenizer:
         return facts | {"Unknown": "pass --tokenizer to measure this, and to read the documents"}
-    concatenated, step = (
-        ConcatenatedTokens(corpus.files, [(0, corpus.num_tokens)]),
-        max(corpus.num_tokens // _MEASURED_BLOCKS, _BLOCK),
-    )
-    sample = np.concatenate(
-        [concatenated.read(at, min(_BLOCK, concatenated.length - at))[0] for at in range(0, concatenated.length, step)]
-    )
+    tokens, step = ConcatenatedTokens(corpus.files), max(corpus.num_tokens // _MEASURED_BLOCKS, _BLOCK)
+    size = corpus.num_tokens
+    sample = np.concatenate([tokens.read(at, min(_BLOCK, size - at))[0] for at in range(0, size, step)])
     return facts | {"Unknown": f"{np.mean(sample == Vocabulary.of(tokenizer).unknown):.2%} of {len(sample):,} tokens"}

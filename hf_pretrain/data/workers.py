@@ -34,7 +34,7 @@ def ordered_map(
 ) -> Generator[Result, None, None]:
     """The first item runs here, so that the forked workers inherit compiled kernels and loaded dictionaries.
 
-    `on_end` is called before the wait for the workers, so that after an error it can cut their items short.
+    `on_end` is called before the wait for the workers, so that after an error it can stop them early.
     """
     remaining = iter(items)
     for item in remaining:
@@ -60,7 +60,7 @@ def ordered_map(
 def ordered_chain(
     function: Callable[[Item], Iterator[Result]], items: Iterable[Item], workers: int, scratch: Path
 ) -> Iterator[Result]:
-    """Like `ordered_map`, for a function with any number of results. Those that must wait do so in `scratch`."""
+    """Like `ordered_map`, for a function with any number of results. Waiting results are kept in `scratch`."""
     if workers == 1:
         yield from itertools.chain.from_iterable(map(function, items))
         return

@@ -30,7 +30,7 @@ class Encoder:
 
     @classmethod
     def shared(cls, vocabulary: Vocabulary) -> "Encoder":
-        """One for all who use this vocabulary. It lives no longer than the vocabulary does."""
+        """The cached encoder of this vocabulary. It is freed with the vocabulary."""
         if vocabulary not in _shared:
             _shared[vocabulary] = cls(weakref.proxy(vocabulary))
         return _shared[vocabulary]

@@ -17,7 +17,7 @@ class Blocks:
     """A document that is far longer than most is cut where a block ends, and counts as several."""
 
     def __init__(self, corpus: TokenCorpus, separator: int | None) -> None:
-        self.tokens = ConcatenatedTokens(corpus.files, [(0, corpus.num_tokens)])
+        self.tokens = ConcatenatedTokens(corpus.files)
         self._separator = separator
 
     def spans(self, cuts: Iterable[int] = ()) -> Iterator[tuple[int, int]]:

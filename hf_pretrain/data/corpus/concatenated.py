@@ -12,14 +12,14 @@ from ..formats.token_file import TokenFile
 
 
 class ConcatenatedTokens:
-    """`spans` are sorted (start, stop) among the tokens of all `files`. Reading wraps around at the end."""
+    """`spans` are sorted (start, stop) among the tokens of all `files`, by default all. Reading wraps around."""
 
-    def __init__(self, files: Sequence[TokenFile], spans: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, files: Sequence[TokenFile], spans: Sequence[tuple[int, int]] | None = None) -> None:
         self.files = files
         segments = []  # File number, first token in the file, first token in the concatenation.
         self.length = 0
         file_starts = [0, *itertools.accumulate(file.tokens.length for file in files)]
-        for start, stop in spans:
+        for start, stop in [(0, file_starts[-1])] if spans is None else spans:
             for number in range(bisect.bisect_right(file_starts, start) - 1, len(files)):
                 first, last = max(start, file_starts[number]), min(stop, file_starts[number + 1])
                 if first >= stop:

@@ -25,7 +25,7 @@ def with_boundaries(file: TokenFile, vocabulary: Vocabulary) -> TokenFile:
         return file
 
     def build(path: Path) -> None:
-        concatenated, find = ConcatenatedTokens([file], [(0, file.tokens.length)]), BoundaryFinder(vocabulary)
+        concatenated, find = ConcatenatedTokens([file]), BoundaryFinder(vocabulary)
         with path.open("wb") as out:
             for start in tqdm(range(0, concatenated.length, _CHUNK), "Finding boundaries", unit="M tokens", delay=2):
                 first, last = max(start - _MARGIN, 0), min(start + _CHUNK + _MARGIN, concatenated.length)
@@ -43,19 +43,14 @@ def sentence_windows(
     concatenated: ConcatenatedTokens, capacity: int, separator: int | None, identity: object
 ) -> DiskArray:
     """(start, length) of each window, flat. `identity` must change whenever the tokens do."""
+    total, end_token = concatenated.length, -1 if separator is None else separator
 
     def build(path: Path) -> None:
         start = 0
-        with (
-            path.open("wb") as out,
-            tqdm(desc="Indexing", total=concatenated.length, unit_scale=True, delay=2) as progress,
-        ):
-            while start < concatenated.length:
-                length = min(_CHUNK + 2 * capacity, concatenated.length - start)
-                last = start + length == concatenated.length
-                windows, done = _fill(
-                    *concatenated.read(start, length), capacity, -1 if separator is None else separator, last
-                )
+        with path.open("wb") as out, tqdm(desc="Indexing", total=total, unit_scale=True, delay=2) as progress:
+            while start < total:
+                length = min(_CHUNK + 2 * capacity, total - start)
+                windows, done = _fill(*concatenated.read(start, length), capacity, end_token, start + length == total)
                 windows[:, 0] += start
                 out.write(windows.astype("<i8").tobytes())
                 start += done

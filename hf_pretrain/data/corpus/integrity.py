@@ -12,30 +12,27 @@ from ...storage import checksum
 from ...text.segmentation.boundaries import DOCUMENT
 from ...text.tokenization.vocabulary import offsets_of
 from ..formats.megatron import index_bytes, lengths_in
-from .manifest import open_shard, read_manifest
+from .manifest import DIGEST_KEYS, open_shard, read_manifest
 
 _ALWAYS_VERIFIED_TOKENS = 1 << 26
 _PROBES, _PROBE_BYTES = 256, 4096
 
 
-def shards_open(folder: Path) -> bool:
+def is_intact(folder: Path, check_content: bool) -> bool:
+    """Whether all shards open and, with `check_content`, match their digests."""
     try:
-        for shard in read_manifest(folder)["shards"]:
+        for shard in (manifest := read_manifest(folder))["shards"]:
             open_shard(folder, shard)
     except InputError:
         return False
-    return True
-
-
-def shards_match(folder: Path) -> bool:
-    return not any(_damaged_files({folder: read_manifest(folder)}, every_byte=False))
+    return not (check_content and any(_damaged_files({folder: manifest}, every_byte=False)))
 
 
 def verify(manifests: dict[Path, Json], every_byte: bool) -> None:
     for path in _damaged_files(manifests, every_byte):
         raise InputError(
             f"{path} is damaged: its content is not what was written. Copy it again; or delete it, and run the "
-            "command that prepared it, which makes it anew."
+            "command that prepared it, which makes it again."
         )
 
 
@@ -44,13 +41,13 @@ def _damaged_files(manifests: dict[Path, Json], every_byte: bool) -> Iterator[Pa
     shards = [(folder, shard) for folder, manifest in manifests.items() for shard in manifest["shards"]]
     every_byte = every_byte or sum(shard["tokens"] for _, shard in shards) <= _ALWAYS_VERIFIED_TOKENS
     for folder, shard in shards:
-        for suffix, key in ((".bin", "digest"), (".idx", "idx_digest"), (".boundaries", "boundaries_digest")):
+        for suffix, key in DIGEST_KEYS.items():
             path = folder / f"{shard['name']}{suffix}"
             if not every_byte and not _has_zeros(path, max(_PROBES // len(shards), 4)):
                 continue
-            # The first release has digests of the tokens alone. An index is then held against the boundaries.
-            is_intact = checksum(path) == shard[key] if key in shard else suffix != ".idx" or _agree(folder, shard)
-            if not is_intact:
+            # The first release stored only the tokens' digest, so its index is compared with the boundaries.
+            matches = checksum(path) == shard[key] if key in shard else suffix != ".idx" or _agree(folder, shard)
+            if not matches:
                 yield path
 
 

@@ -15,6 +15,8 @@ from ..formats.token_file import TokenFile
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WORK_FOLDER = ".preparing"
+# A shard's files by suffix, with the manifest's key for the digest of each.
+DIGEST_KEYS = {".bin": "digest", ".idx": "idx_digest", ".boundaries": "boundaries_digest"}
 _PART = re.compile(r"part-(\d{5})-of-(\d{5})")
 
 
@@ -58,7 +60,7 @@ def read_manifest(folder: Path) -> Json:
 
 
 def open_shard(folder: Path, shard: Json) -> TokenFile:
-    data, index, sidecar = (folder / f"{shard['name']}{suffix}" for suffix in (".bin", ".idx", ".boundaries"))
+    data, index, sidecar = (folder / f"{shard['name']}{suffix}" for suffix in DIGEST_KEYS)
     for path in (data, index, sidecar):
         if not path.exists():
             raise InputError(f"{path} is missing from its corpus. Copy the whole folder, or prepare it again.")

@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import xxhash
@@ -43,12 +42,6 @@ class TokenCorpus:
 
     def __init__(self, path: PathLike | Sequence[PathLike], dtype: DTypeLike | None = None) -> None:
         self._open(path, dtype, Selection())
-
-    @classmethod
-    def _selected(cls, path: Sequence[PathLike], dtype: DTypeLike | None, selection: Selection) -> Self:
-        corpus = cls.__new__(cls)
-        corpus._open(path, dtype, selection)
-        return corpus
 
     def _open(self, path: PathLike | Sequence[PathLike], dtype: DTypeLike | None, selection: Selection) -> None:
         names = [path] if isinstance(path, str | os.PathLike) else list(path)
@@ -122,7 +115,10 @@ class TokenCorpus:
 
 
 def open_corpus(paths: Sequence[PathLike], dtype: DTypeLike | None, selection: Selection) -> TokenCorpus:
-    return TokenCorpus._selected(paths, dtype, selection)
+    """A `TokenCorpus` of the files that `selection` chooses. The public constructor does not take one."""
+    corpus = TokenCorpus.__new__(TokenCorpus)
+    corpus._open(paths, dtype, selection)
+    return corpus
 
 
 def holds_tokens(name: PathLike, selection: Selection | None = None) -> bool:

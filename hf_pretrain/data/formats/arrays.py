@@ -1,16 +1,20 @@
-"""An array in a file, mapped when first used in each process. It pickles as its path."""
+"""Arrays in files: memory-mapped for reading, or appended to."""
 
 import functools
 import mmap
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import InputError
+from ...storage import sync
 
 
 class DiskArray(NamedTuple):
+    """Mapped when first used in each process. It pickles as its path."""
+
     path: str
     dtype: str
     offset: int
@@ -43,3 +47,22 @@ def _map(array: DiskArray) -> np.ndarray:
 def unmap_all() -> None:
     """Call this before deleting arrays: NFS cannot delete a folder while a file in it is mapped."""
     _map.cache_clear()
+
+
+class AppendedFiles:
+    """Files that only grow. `save` returns their sizes, and an instance that is given those continues from there."""
+
+    def __init__(self, folder: Path, sizes: dict[str, int] | None = None) -> None:
+        self.folder, self.sizes = folder, dict(sizes or {})
+
+    def append(self, name: str, data: bytes | np.ndarray) -> None:
+        at = self.sizes.get(name, 0)
+        with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(at)
+            self.sizes[name] = at + file.write(data if isinstance(data, bytes) else data.tobytes())
+
+    def save(self) -> dict[str, int]:
+        for name, size in self.sizes.items():
+            os.truncate(self.folder / name, size)
+            sync(self.folder / name)
+        return dict(self.sizes)

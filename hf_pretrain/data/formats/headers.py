@@ -15,7 +15,7 @@ _SURELY_NO_ID = 1 << 18
 
 
 def sign_of_header(path: Path, width: int) -> str | None:
-    """What gives the header away, for tokens of `width` bytes."""
+    """The evidence of a header, if there is any, for tokens of `width` bytes."""
     with path.open("rb") as file:
         head, size = file.read(_READ), file.seek(0, 2)
     if width > 1 and (magic := _MAGIC.match(head)):

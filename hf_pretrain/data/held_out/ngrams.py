@@ -1,19 +1,19 @@
-"""Hashes of runs of tokens (n-grams), and a set of them that is quick to look in."""
+"""Hashes of token n-grams, and a set of them with fast lookup."""
 
 import numpy as np
 
 from ...jit import kernel
 
 _BASE, _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
-NONE = np.uint64(0)  # Stands where no run begins.
+NONE = np.uint64(0)  # Marks a position at which no n-gram begins.
 
 
-class RunSet:
-    """A run's slot is its place in the sorted `keys`."""
+class NgramSet:
+    """An n-gram's slot is its index in the sorted `keys`."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self.keys = np.unique(hashes[hashes != NONE])
-        # Nearly all that is looked up is absent, which one bit tells.
+        # Most lookups miss, and a bit filter rejects them quickly.
         bits = max(32 * len(self.keys), 64).bit_length()
         self._shift = np.uint64(64 - bits)
         self._filter = np.zeros(1 << bits - 3, np.uint8)
@@ -40,10 +40,10 @@ def _passing(hashes: np.ndarray, bits: np.ndarray, shift: np.uint64) -> np.ndarr
 
 
 @kernel
-def run_hashes(tokens: np.ndarray, offsets: np.ndarray, length: int, separator: int) -> np.ndarray:
-    """At each token, the hash of the `length` tokens from it, if its row has that many more.
+def ngram_hashes(tokens: np.ndarray, offsets: np.ndarray, length: int, separator: int) -> np.ndarray:
+    """For each position, the hash of the n-gram of `length` tokens that begins there, if it fits in its row.
 
-    A row that is shorter than that has the hash of all its tokens, at its first. A closing `separator` is ignored.
+    A shorter row has one hash, of all its tokens, at its first position. A closing `separator` is ignored.
     """
     out = np.zeros(len(tokens), np.uint64)
     leaving = np.uint64(1)

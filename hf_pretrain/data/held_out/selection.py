@@ -19,7 +19,7 @@ _SEARCHED_TOKENS = 1 << 20
 
 
 def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[Spans, Spans]:
-    """Token ranges to train on, and to evaluate on.
+    """Returns the token ranges to train on, and those to evaluate on.
 
     The documents come in blocks from the corpus's whole length, since its end alone is often one book or one site.
     The choice depends on nothing but the corpus and `share`, so runs with other seeds or lengths are comparable.
@@ -34,9 +34,7 @@ def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[
         if token >= total:
             return total
         if not indexed:
-            tokens, _ = ConcatenatedTokens(corpus.files, [(0, total)]).read(
-                token - 1, min(_SEARCHED_TOKENS, total - token + 1)
-            )
+            tokens, _ = ConcatenatedTokens(corpus.files).read(token - 1, min(_SEARCHED_TOKENS, total - token + 1))
             return token + int(np.argmax(tokens == separator))
         return corpus.document_start(bisect.bisect_left(range(len(corpus)), token, key=corpus.document_start))
 
@@ -60,6 +58,6 @@ def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[
 
 
 def outside(spans: Spans, total: int) -> Spans:
-    """What the sorted `spans` leave of the range from 0 to `total`."""
+    """The parts of the range from 0 to `total` that the sorted `spans` do not cover."""
     cuts = [0, *(cut for span in spans for cut in span), total]
     return [(start, stop) for start, stop in zip(cuts[::2], cuts[1::2], strict=True) if start < stop]

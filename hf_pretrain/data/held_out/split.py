@@ -16,17 +16,17 @@ from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.blocks import Blocks
 from ..corpus.token_corpus import TokenCorpus
 from ..workers import available_cores, ordered_map
-from .ngrams import NONE, RunSet, run_hashes
+from .ngrams import NONE, NgramSet, ngram_hashes
 from .selection import Spans, outside
 
-_RUN = 10
-_COPY_SHARE = 1 / 3  # Of a held-out document's runs. One edit in twelve tokens leaves that many whole.
-_EXCERPT_SHARE = 1 / 2  # Of the other document's runs.
-_MOST_OWNERS = 8  # A run that more of the held-out documents have is boilerplate, and shows no copy.
-_MOST_DOCUMENTS = 10_000  # For each corpus. These two bound the memory, and the size of a checkpoint's record.
-_MOST_COPIES = 50_000
-_LONGEST_COPY = 4  # A document that is this many times longer only quotes the held-out one, and is not given up for it.
-_COST = 5  # A corpus gives up at most this many times the held-out share.
+_NGRAM = 10
+_COPY_SHARE = 1 / 3  # Of a held-out document's n-grams. One edit in twelve tokens leaves that many intact.
+_EXCERPT_SHARE = 1 / 2  # Of the other document's n-grams.
+_MAX_OWNERS = 8  # An n-gram in more held-out documents than this is boilerplate, and is ignored.
+_MAX_DOCUMENTS = 10_000  # For each corpus. These two bound the memory, and the size of a checkpoint's record.
+_MAX_COPIES = 50_000
+_LONGEST_COPY = 4  # A document this many times longer only quotes the held-out one, and stays in training.
+_COST = 5  # A corpus loses at most this many times the held-out share.
 
 
 @dataclasses.dataclass
@@ -77,7 +77,7 @@ def split_corpora(
     spans = [one.held_out if isinstance(one, Split) else one for one in proposed]
     blocks = [Blocks(corpus, separator) for corpus in corpora]
     search = _Search(blocks, spans, -1 if separator is None else separator)
-    copies = search.copies([corpus.num_tokens for corpus in corpora], spans)
+    copies = search.copies()
 
     allowed = [
         0 if done else _size(own) + (_COST - 1) * min(share, 0.1) * corpus.num_tokens
@@ -86,18 +86,18 @@ def split_corpora(
     taken: set[_Document] = set()
     held: list[list[_Document]] = [[] for _ in corpora]
 
-    def cost_at_home(document: _Document) -> float:
+    def cost_in_own_corpus(document: _Document) -> float:
         return sum(copy.size for copy in copies[document] if copy.corpus == document.corpus) / document.size
 
-    for document in sorted(copies, key=lambda one: (not settled[one.corpus], cost_at_home(one))):
+    for document in sorted(copies, key=lambda one: (not settled[one.corpus], cost_in_own_corpus(one))):
         needed = {one for one in (document, *copies[document]) if one not in taken}
         if settled[document.corpus]:
             needed = {one for one in needed if not settled[one.corpus]}
         costs = {corpus: sum(one.size for one in needed if one.corpus == corpus) for corpus, _, _ in needed}
-        # A small corpus may have to go beyond its allowance to hold out anything at all.
+        # A small corpus may exceed its limit, so that it holds out at least one document.
         is_first = not held[document.corpus] and not any(settled[corpus] for corpus in costs)
         limits = {corpus: max(allowed[corpus], is_first * corpora[corpus].num_tokens / 4) for corpus in costs}
-        if all(cost <= limits[corpus] for corpus, cost in costs.items()) and len(taken) + len(needed) <= _MOST_COPIES:
+        if all(cost <= limits[corpus] for corpus, cost in costs.items()) and len(taken) + len(needed) <= _MAX_COPIES:
             taken |= needed
             held[document.corpus].append(document)
             for corpus, cost in costs.items():
@@ -115,35 +115,36 @@ def split_corpora(
 
 
 class _Search:
-    """An index of the proposed documents' runs, against which every document of every corpus is read once."""
+    """An index of the proposed documents' n-grams. Every document of every corpus is checked against it once."""
 
     def __init__(self, blocks: Sequence[Blocks], spans: Sequence[Spans], separator: int) -> None:
-        self._blocks, self._separator = blocks, separator
+        self._blocks, self._spans, self._separator = blocks, spans, separator
         self._documents: list[_Document] = []
         hashes = [np.empty(0, np.uint64)]
         for corpus, (reader, own) in enumerate(zip(blocks, spans, strict=True)):
             for start, stop in own:
                 tokens, offsets = reader.read(start, stop)
-                offsets = offsets[: ceil_div(_MOST_DOCUMENTS, len(own)) + 1]
-                hashes.append(run_hashes(tokens[: offsets[-1]], offsets, _RUN, separator))
+                offsets = offsets[: ceil_div(_MAX_DOCUMENTS, len(own)) + 1]
+                hashes.append(ngram_hashes(tokens[: offsets[-1]], offsets, _NGRAM, separator))
                 self._documents += [_Document(corpus, *pair) for pair in itertools.pairwise((start + offsets).tolist())]
         count, every = len(self._documents), np.concatenate(hashes)
         self._sizes = np.array([one.size for one in self._documents], np.int64)
-        self._runs = RunSet(every)
-        positions, slots = self._runs.find(every)
+        self._ngrams = NgramSet(every)
+        positions, slots = self._ngrams.find(every)
         slots, owners = np.divmod(np.unique(slots * count + np.repeat(np.arange(count), self._sizes)[positions]), count)
-        telling = np.bincount(slots)[slots] <= _MOST_OWNERS
-        self._owners = owners[telling]
-        self._first_owners = offsets_of(np.bincount(slots[telling], minlength=len(self._runs.keys)))
+        distinctive = np.bincount(slots)[slots] <= _MAX_OWNERS
+        self._owners = owners[distinctive]
+        self._first_owners = offsets_of(np.bincount(slots[distinctive], minlength=len(self._ngrams.keys)))
         self._weights = np.bincount(self._owners, minlength=count)
 
-    def copies(self, totals: Sequence[int], spans: Sequence[Spans]) -> dict[_Document, list[_Document]]:
+    def copies(self) -> dict[_Document, list[_Document]]:
         """The copies of each proposed document, except of those that are all boilerplate, quoted, or everywhere."""
         found: dict[int, list[_Document]] = {number: [] for number in np.flatnonzero(self._weights).tolist()}
-        most = max(64, 4 * _MOST_COPIES // max(len(found), 1))
-        with tqdm(desc="Finding copies", total=sum(totals), unit=" tokens", unit_scale=True, delay=2) as progress:
-            workers = available_cores() if sum(totals) > 1 << 24 else 1
-            for size, pairs in ordered_map(self._match, self._tasks(spans) if found else (), workers):
+        total = sum(reader.tokens.length for reader in self._blocks)
+        most = max(64, 4 * _MAX_COPIES // max(len(found), 1))
+        with tqdm(desc="Finding copies", total=total, unit=" tokens", unit_scale=True, delay=2) as progress:
+            workers = available_cores() if total > 1 << 24 else 1
+            for size, pairs in ordered_map(self._match, self._tasks() if found else (), workers):
                 progress.update(size)
                 for number, *place in pairs.tolist():
                     copy, original = _Document(*place), self._documents[number]
@@ -154,27 +155,26 @@ class _Search:
                             del found[number]
         return {self._documents[number]: copies for number, copies in found.items()}
 
-    def _tasks(self, spans: Sequence[Spans]) -> Iterator[_Document]:
-        for corpus, (reader, own) in enumerate(zip(self._blocks, spans, strict=True)):
+    def _tasks(self) -> Iterator[_Document]:
+        for corpus, (reader, own) in enumerate(zip(self._blocks, self._spans, strict=True)):
             yield from (_Document(corpus, *span) for span in reader.spans(itertools.chain(*own)))
 
     def _match(self, block: _Document) -> tuple[int, np.ndarray]:
         """The block's size, and rows of (proposed document, corpus, start, stop) for the copies in it."""
         tokens, offsets = self._blocks[block.corpus].read(block.start, block.stop)
-        hashes = run_hashes(tokens, offsets, _RUN, self._separator)
-        positions, slots = self._runs.find(hashes)
+        hashes = ngram_hashes(tokens, offsets, _NGRAM, self._separator)
+        positions, slots = self._ngrams.find(hashes)
         rows = np.searchsorted(offsets, positions, "right") - 1
-        rows, slots = np.divmod(np.unique(rows * len(self._runs.keys) + slots), len(self._runs.keys))
+        rows, slots = np.divmod(np.unique(rows * len(self._ngrams.keys) + slots), len(self._ngrams.keys))
         firsts, counts = self._first_owners[slots], self._first_owners[slots + 1] - self._first_owners[slots]
         owners = self._owners[np.repeat(firsts - offsets_of(counts)[:-1], counts) + np.arange(counts.sum())]
         pairs, shared = np.unique(np.repeat(rows, counts) * len(self._documents) + owners, return_counts=True)
         rows, owners = np.divmod(pairs, len(self._documents))
-        runs = np.add.reduceat(hashes != NONE, offsets[:-1], dtype=np.int64)
-        is_copy = (shared >= _COPY_SHARE * self._weights[owners]) | (shared >= _EXCERPT_SHARE * runs[rows])
-        rows, edges = rows[is_copy], block.start + offsets
-        return block.size, np.stack(
-            [owners[is_copy], np.full(len(rows), block.corpus), edges[rows], edges[rows + 1]], 1
-        )
+        ngram_counts = np.add.reduceat(hashes != NONE, offsets[:-1], dtype=np.int64)
+        is_copy = (shared >= _COPY_SHARE * self._weights[owners]) | (shared >= _EXCERPT_SHARE * ngram_counts[rows])
+        edges = block.start + offsets
+        matches = np.stack([owners, np.full(len(rows), block.corpus), edges[rows], edges[rows + 1]], 1)
+        return block.size, matches[is_copy]
 
 
 def _size(spans: Spans) -> int:

@@ -35,7 +35,7 @@ def as_code_points(source: Documents | TokenCorpus, vocabulary: Vocabulary) -> T
 
 
 class Texts(NamedInput):
-    """The documents in some `spans` of a corpus of code points. With `every` n, number 1 of each n, or the others."""
+    """The documents in some `spans` of a corpus of code points. With `every` n, one in n is held out."""
 
     def __init__(self, corpus: TokenCorpus, spans: Spans, every: int = 0, held_out: bool = False) -> None:
         self.corpus, self.spans, self._every, self._held_out = corpus, spans, every, held_out

@@ -1,6 +1,7 @@
-"""Read a chunk of the input in batches, and tokenize and sketch each one. This is the workers' half of `prepare`."""
+"""Divide the input into batches for the workers of `prepare` and the parts of `--shard`, and tokenize each batch."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...text.encoder import Encoder
-from ...text.reading.documents import Document
+from ...text.reading.chunks import Chunk
+from ...text.reading.documents import Document, Documents
 from ...text.segmentation.boundaries import WORD
 from ...text.tokenization.unknown import UnknownCharacters
 from ...text.tokenization.vocabulary import Vocabulary, concatenate
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _BATCH_CHARS = 1 << 17
 Item = TypeVar("Item", bound=Document)
+Position = tuple[int, int]  # A chunk's number, and that of a batch in it.
 
 
 class Encoded(NamedTuple):
@@ -33,7 +36,7 @@ class Encoded(NamedTuple):
 
 
 def batches_of(documents: Iterable[Item]) -> Iterator[list[Item]]:
-    """Each has only texts, or only rows of ids."""
+    """Batches of about equal size. Each has only texts, or only rows of ids."""
     batch: list[Item] = []
     size = 0
     for document in documents:
@@ -47,6 +50,57 @@ def batches_of(documents: Iterable[Item]) -> Iterator[list[Item]]:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+class DocumentBatch(NamedTuple):
+    """`after` is where reading continues. `skipped` counts the records left out since the previous batch."""
+
+    after: Position
+    documents: list[Document]
+    skipped: collections.Counter[str]
+
+
+class Unread(NamedTuple):
+    """A chunk for a worker to read."""
+
+    number: int
+    chunk: Chunk
+
+
+class Reading:
+    """Part i of n takes every n-th file where there are enough files, and else every n-th chunk or batch."""
+
+    def __init__(self, documents: Documents, part: tuple[int, int]) -> None:
+        self.documents = documents
+        self._index, self._count = part
+        self.by_files = self._count <= len(documents.sources) and documents.options.max_documents is None
+
+    def tasks(self, start: Position, workers: int) -> Iterator[DocumentBatch | Unread]:
+        """Chunks for the workers. The first chunk, and any that is too large for one worker, come as batches."""
+        chunks = list(self.documents.chunks(slice(self._index, None, self._count) if self.by_files else slice(None)))
+        fair = 1.5 * sum(chunk.size or 0 for chunk in chunks) / workers
+        is_first = True
+        for number, chunk in itertools.islice(enumerate(chunks), start[0], None):
+            if not self.by_files and chunk.is_range and number % self._count != self._index:
+                continue
+            if is_first or chunk.size is None or chunk.size > fair:
+                yield from self.batches(Unread(number, chunk), start[1] if number == start[0] else 0)
+            else:
+                yield Unread(number, chunk)
+            is_first = False
+
+    def batches(self, task: DocumentBatch | Unread, first: int = 0) -> Iterator[DocumentBatch]:
+        if isinstance(task, DocumentBatch):
+            yield task
+            return
+        skipped = collections.Counter[str]()
+        step = 1 if self.by_files or task.chunk.is_range else self._count
+        # The empty batch at the end takes the records that were skipped after the last document.
+        for number, documents in enumerate(itertools.chain(batches_of(self.documents.read(task.chunk, skipped)), [[]])):
+            if number >= first and (number + task.number) % step == self._index % step:
+                after = (task.number, number + 1) if documents else (task.number + 1, 0)
+                yield DocumentBatch(after, documents, skipped.copy())
+            skipped.clear()
 
 
 class BatchEncoder:
@@ -85,11 +139,8 @@ class BatchEncoder:
         characters = self._unknown.count(texts) if unknown and is_text else collections.Counter[str]()
         if separator is not None and (is_text or not self.rows_are_packed):
             ends = offsets[1:][filled]
-            tokens, levels, lengths = (
-                np.insert(tokens, ends, separator),
-                np.insert(levels, ends, WORD),
-                lengths + filled,
-            )
+            tokens, levels = np.insert(tokens, ends, separator), np.insert(levels, ends, WORD)
+            lengths = lengths + filled
         counts = skipped + collections.Counter(unknown_tokens=unknown, empty=int((~filled).sum()))
         sketches = sketch([text for text, keep in zip(texts, filled.tolist(), strict=True) if keep], self._marks)
         sizes = np.fromiter(map(len, batch), np.int64, len(batch))

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -14,20 +14,18 @@ from ...errors import InputError
 from ...interfaces import Json
 from ...storage import PathLike, digest, explain_write_errors, is_visible, locked, read_json, remove, sync, write_json
 from ...text.reading.documents import Documents, TextInputs
-from ...text.reading.records import FileFormat, ReadOptions
+from ...text.reading.records import DocumentUnit, FileFormat, Quoting, ReadOptions
 from ...text.tokenization.tokenizers import load_tokenizer
-from ..corpus.integrity import shards_match, shards_open
+from ..corpus.integrity import is_intact
 from ..corpus.manifest import FORMAT_VERSION, MANIFEST, WORK_FOLDER, part_name, read_manifest
 from ..corpus.token_corpus import TokenCorpus
 from ..formats.arrays import unmap_all
 from ..report.survey import Quotes
 from ..report.wording import warn_of
 from ..workers import available_cores, ordered_chain
-from .batches import BatchEncoder, Encoded
-from .progress import Progress
-from .reading import Batch, Position, Reading, Unread
-from .shards import ShardWriter
-from .written import WrittenShards
+from .batches import BatchEncoder, DocumentBatch, Encoded, Position, Reading, Unread
+from .shards import ShardWriter, WrittenShards
+from .state import PrepareState
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,9 +44,9 @@ def prepare(
     text_column: str | Sequence[str] = "text",
     *,
     encoding: str | None = None,
-    document_unit: Literal["line", "block", "file"] = "line",
+    document_unit: DocumentUnit = "line",
     delimiter: str | None = None,
-    quoting: Literal["auto", "excel", "none"] = "auto",
+    quoting: Quoting = "auto",
     skip_broken: bool = False,
     max_documents: int | None = None,
     num_workers: int | None = None,
@@ -121,7 +119,7 @@ class Preparation:
                         self._check_folder(output_dir, folder, overwrite or is_damaged)
                         self._build(folder, num_workers or available_cores())
         manifest = read_manifest(folder)
-        _warn_of_losses(manifest)
+        _warn_about_lost_text(manifest)
         if "report" in manifest:
             warn_of(self.documents, manifest["report"], folder)
         return manifest
@@ -130,7 +128,7 @@ class Preparation:
         return is_visible(folder / MANIFEST) and read_manifest(folder)["signature"] == self.signature
 
     def _is_done(self, folder: Path, verify: bool) -> bool:
-        return self._is_ours(folder) and shards_open(folder) and (not verify or shards_match(folder))
+        return self._is_ours(folder) and is_intact(folder, verify)
 
     def _check_folder(self, output_dir: Path, folder: Path, overwrite: bool) -> None:
         if (output_dir / MANIFEST).exists() if self.part else any(output_dir.glob("part-*-of-*/")):
@@ -159,14 +157,14 @@ class Preparation:
             raise InputError(f"Found no text in {self.documents}: it is empty. Check the files and --text_column.")
         self._publish(work / "distinct" if self.deduplicate else work, folder, manifest)
 
-    def _tokenize(self, work: Path, workers: int) -> Progress:
-        progress = Progress(work, self.encode.dtype)
-        tasks = self.reading.tasks(progress.position, workers)
+    def _tokenize(self, work: Path, workers: int) -> PrepareState:
+        state = PrepareState(work, self.encode.dtype)
+        tasks = self.reading.tasks(state.position, workers)
         head = list(itertools.islice(tasks, 3))
-        sample = head[0].documents if head and isinstance(head[0], Batch) else []
-        if progress.rows_are_packed is None:
-            progress.rows_are_packed = self.encode.look_packed(sample)
-        self.encode.rows_are_packed = progress.rows_are_packed
+        sample = head[0].documents if head and isinstance(head[0], DocumentBatch) else []
+        if state.rows_are_packed is None:
+            state.rows_are_packed = self.encode.look_packed(sample)
+        self.encode.rows_are_packed = state.rows_are_packed
         if len(head) == 3:  # A single batch is done before tokie or the workers have even started.
             texts = [text[:_SAMPLE_CHARS] for text in sample if isinstance(text, str)]
             enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _SAMPLE_CHARS)
@@ -174,21 +172,21 @@ class Preparation:
         results = ordered_chain(self._run, itertools.chain(head, tasks), workers if len(head) == 3 else 1, work)
         with tqdm(desc="Preparing", unit=" tokens", unit_scale=True) as bar:
             for position, batch in results:
-                progress.add(position, batch)
+                state.add(position, batch)
                 bar.update(len(batch.documents.tokens))
-        progress.writer.close_shard()
-        progress.save()
-        return progress
+        state.writer.close_shard()
+        state.save()
+        return state
 
-    def _run(self, task: Batch | Unread) -> Iterator[tuple[Position, Encoded]]:
+    def _run(self, task: DocumentBatch | Unread) -> Iterator[tuple[Position, Encoded]]:
         for batch in self.reading.batches(task):
             yield batch.after, self.encode(batch.documents, batch.skipped)
 
-    def _finish(self, work: Path, progress: Progress) -> Json:
+    def _finish(self, work: Path, state: PrepareState) -> Json:
         """Make the report, drop the duplicates if asked to, and return the manifest."""
-        shards, counts, copies = progress.writer.shards, progress.counts, progress.survey.find_copies()
+        shards, counts, copies = state.writer.shards, state.counts, state.survey.find_copies()
         written = WrittenShards(work, shards)
-        report = progress.survey.report(copies, Quotes(written.tokens, written.document_start, self.tokenizer))
+        report = state.survey.report(copies, Quotes(written.tokens, written.document_start, self.tokenizer))
         if self.deduplicate:
             remove(work / "distinct")
             (work / "distinct").mkdir()
@@ -213,12 +211,12 @@ class Preparation:
             "unknown_tokens": counts["unknown_tokens"],
             "skipped": {"empty": counts["empty"], "broken": counts["broken"]},
             "shards": shards,
-            "unknown_characters": dict(progress.characters.most_common(_LISTED_CHARACTERS)),
+            "unknown_characters": dict(state.characters.most_common(_LISTED_CHARACTERS)),
             "report": report,
         }
 
     def _job(self, fingerprint: str) -> str:
-        """The same for all the parts of one corpus. It has the form that parts from the first release have."""
+        """A hash that all parts of one corpus share. Parts made by the first release must still match it."""
         options = ", ".join(f"{name}={value!r}" for name, value in self.documents.options.as_key().items())
         shared = [] if self.reading.by_files else ["by chunks"]
         return digest(self.documents.names, f"ReadOptions({options})", fingerprint, *self._settings, *shared)
@@ -243,12 +241,12 @@ class Preparation:
 
 
 def _discard_work(folder: Path) -> None:
-    """In one step, so that a kill leaves no record of progress whose files are gone."""
+    """Rename it first, so that a kill leaves no saved state whose files are gone."""
     remove(folder / ".discarded")
     remove((folder / WORK_FOLDER).rename(folder / ".discarded"))
 
 
-def _warn_of_losses(manifest: Json) -> None:
+def _warn_about_lost_text(manifest: Json) -> None:
     skipped = manifest["skipped"]
     if any(skipped.values()):
         level = logging.WARNING if skipped["broken"] else logging.INFO

@@ -1,20 +1,24 @@
-"""Write the shards of a corpus, in a way that can be taken up again after a kill."""
+"""Write the shards of a corpus resumably, and copy them without some documents."""
 
-import os
+import bisect
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...interfaces import Json
-from ...storage import checksum, sync
+from ...storage import checksum
 from ...text.tokenization.vocabulary import offsets_of
+from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.manifest import DIGEST_KEYS, open_shard
+from ..formats.arrays import AppendedFiles
 from ..formats.megatron import index_bytes
 from ..formats.token_file import pack_levels
 
 _SHARD_TOKENS = 1 << 27
 _STRIDE = 1 << 17
-_MAX_DOCUMENTS = 1 << 22  # Their lengths are held when the shard closes.
+_COPIED_TOKENS = 1 << 20
+_MAX_DOCUMENTS = 1 << 22  # Closing a shard loads all its documents' lengths into memory.
 
 
 class Tokenized(NamedTuple):
@@ -26,29 +30,10 @@ class Tokenized(NamedTuple):
     sizes: np.ndarray
 
 
-class AppendedFiles:
-    """Files that only grow. `save` gives their sizes, to which a later instance cuts them back."""
-
-    def __init__(self, folder: Path, sizes: dict[str, int] | None = None) -> None:
-        self.folder, self.sizes = folder, dict(sizes or {})
-
-    def append(self, name: str, data: bytes | np.ndarray) -> None:
-        at = self.sizes.get(name, 0)
-        with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(at)
-            self.sizes[name] = at + file.write(data if isinstance(data, bytes) else data.tobytes())
-
-    def save(self) -> dict[str, int]:
-        for name, size in self.sizes.items():
-            os.truncate(self.folder / name, size)
-            sync(self.folder / name)
-        return dict(self.sizes)
-
-
 class ShardWriter:
     """`shards` describes the finished shards, as the manifest does. `state` is what `save` returned.
 
-    A shard can end only after each `_STRIDE` characters. A stored run knows its corpus by the shards' digests, so
+    A shard can end only after each `_STRIDE` characters. A stored run identifies its corpus by the shards' digests, so
     they must end at the same documents however the text arrives.
     """
 
@@ -100,12 +85,43 @@ class ShardWriter:
         lengths = np.fromfile(self.folder / f"{self._name}.lengths", "<i4", self._documents)
         self._append(".idx", index_bytes(lengths, self.dtype))
         self._files.save()
-        data, index, boundaries = (
-            checksum(self.folder / (self._name + end)) for end in (".bin", ".idx", ".boundaries")
-        )
-        counts = {"name": self._name, "documents": self._documents, "tokens": self._tokens}
-        self.shards.append(counts | {"digest": data, "idx_digest": index, "boundaries_digest": boundaries})
+        digests = {key: checksum(self.folder / (self._name + suffix)) for suffix, key in DIGEST_KEYS.items()}
+        self.shards.append({"name": self._name, "documents": self._documents, "tokens": self._tokens} | digests)
         self._begin({})
 
     def _append(self, suffix: str, data: bytes) -> None:
         self._files.append(self._name + suffix, data)
+
+
+class WrittenShards:
+    """Shards that are written but not yet published."""
+
+    def __init__(self, folder: Path, shards: list[Json]) -> None:
+        self._folder, self._shards = folder, shards
+        self._files = [open_shard(folder, shard) for shard in shards]
+        self._first_tokens = offsets_of([shard["tokens"] for shard in shards]).tolist()
+        self._first_documents = offsets_of([shard["documents"] for shard in shards]).tolist()
+        self.tokens = ConcatenatedTokens(self._files)
+
+    def document_start(self, document: int) -> int:
+        number = bisect.bisect_right(self._first_documents, document) - 1
+        starts = self._files[number].starts if number < len(self._files) else None
+        return self._first_tokens[number] + (starts[document - self._first_documents[number]] if starts else 0)
+
+    def copy_without(self, dropped: np.ndarray, writer: ShardWriter, counted: int | None) -> int:
+        """Write the documents for which `dropped` is false. Returns how often they have the token `counted`."""
+        count = 0
+        for number, shard in enumerate(self._shards):
+            lengths = np.fromfile(self._folder / f"{shard['name']}.lengths", "<i4").astype(np.int64)
+            offsets, keep = offsets_of(lengths), ~dropped[self._first_documents[number] :][: len(lengths)]
+            first = 0
+            while first < len(lengths):
+                last = min(int(np.searchsorted(offsets, offsets[first] + _COPIED_TOKENS)), len(lengths))
+                start, size = self._first_tokens[number] + int(offsets[first]), int(offsets[last] - offsets[first])
+                kept, sizes = np.repeat(keep[first:last], lengths[first:last]), lengths[first:last][keep[first:last]]
+                tokens, levels = (values[kept] for values in self.tokens.read(start, size))
+                writer.write(Tokenized(tokens, levels, sizes, sizes))
+                count += int(np.count_nonzero(tokens == counted))
+                first = last
+        writer.close_shard()
+        return count

@@ -7,23 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from ...arithmetic import ceil_div
-from ..prepare.shards import AppendedFiles
+from ..formats.arrays import AppendedFiles
 from .sketches import BINS, EXAMPLES, SKETCH
 
 _BLOCK = 1 << 16
 _BUCKET = 1 << 18
-_MOST_BUCKETS = 1024
+_MAX_BUCKETS = 1024
 _SAMPLE = 1 << 15
-_SIMILAR_BINS = 20  # Of 32: about 0.6 of the runs of 16 bytes are shared.
+_SIMILAR_BINS = 20  # Of 32: about 60% of the 16-byte n-grams are shared.
 _NUMBERED = np.dtype([("hash", "<u8", 2), ("number", "<i8")])
 
 
 @dataclasses.dataclass
 class Copies:
-    """Documents are known by their numbers.
+    """The duplicates in a corpus. Documents are identified by their numbers.
 
     Attributes:
-        is_copy: For each document, whether an earlier one is the same. It lies in a file.
+        is_copy: For each document, whether an earlier one is identical. Memory-mapped.
         commonest: (times, document) for the most repeated.
         near: How many of the others resemble an earlier one. Estimated from a sample.
         pairs: Examples of those, as (earlier, later).
@@ -64,7 +64,7 @@ def find_copies(sketches: Path) -> Copies:
 
 def _buckets(sketches: Path, total: int) -> Iterator[np.ndarray]:
     """All documents with the same hash are in one bucket, in their order."""
-    count, files = min(ceil_div(total, _BUCKET), _MOST_BUCKETS), AppendedFiles(sketches.parent)
+    count, files = min(ceil_div(total, _BUCKET), _MAX_BUCKETS), AppendedFiles(sketches.parent)
     for first, block in blocks_of(sketches, SKETCH):
         rows = np.empty(len(block), _NUMBERED)
         rows["hash"], rows["number"] = block["hash"], np.arange(first, first + len(block))

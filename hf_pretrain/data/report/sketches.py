@@ -1,4 +1,4 @@
-"""What the report needs to know of each document. The workers find it while they have the text."""
+"""Per-document statistics for the corpus report. The workers compute them while they hold the text."""
 
 import collections
 import re
@@ -27,11 +27,11 @@ _GARBLED = re.compile(
     "|[銆锛鈥鐨涓].{0,20}[銆锛鈥鐨鍦鏄]"  # UTF-8 read as GBK.
     "|[\xb0-\xd6][\xa1-\xfe](?:[\xa1-\xd7][\xa1-\xfe]){4}"  # GBK read as Latin-1.
 )
-_SUSPECT = re.compile("[\ufffd\x80-\x9f\xb0-\xd6âä-é锟烫屯銆锛鈥鐨涓]")  # Far quicker to look for.
+_SUSPECT = re.compile("[\ufffd\x80-\x9f\xb0-\xd6âä-é锟烫屯銆锛鈥鐨涓]")  # A fast first check.
 
 
 class Sketches(NamedTuple):
-    """Of a batch of documents.
+    """The statistics of a batch of documents.
 
     Attributes:
         documents: A hash and a MinHash for each.
@@ -74,7 +74,7 @@ def sketch(texts: Sequence[str], marks: Sequence[str] = ()) -> Sketches:
 
 @kernel
 def _minhashes(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """One-permutation MinHash (Li et al., 2012) over runs of 16 bytes: five Chinese characters, or three words."""
+    """One-permutation MinHash (Li et al., 2012) over 16-byte n-grams: five Chinese characters, or three words."""
     out = np.empty((len(offsets) - 1, BINS), np.uint16)
     least = np.empty(BINS, np.uint64)
     for row in range(len(out)):

@@ -16,7 +16,7 @@ from ...text.tokenization.vocabulary import Vocabulary
 from ..corpus.blocks import Blocks
 from ..corpus.concatenated import ConcatenatedTokens
 from ..corpus.token_corpus import TokenCorpus
-from ..prepare.shards import AppendedFiles
+from ..formats.arrays import AppendedFiles
 from ..workers import available_cores, ordered_map
 from .copies import Copies, blocks_of, find_copies
 from .sketches import EXAMPLE_CHARS, EXAMPLES, Sketches, sketch
@@ -29,7 +29,7 @@ _LINES_SHOWN = 5
 
 
 class Survey:
-    """Takes the sketches of all documents in order. `state` is what `save` returned."""
+    """Collects the sketches of all documents, in order. `state` is what `save` returned."""
 
     def __init__(self, folder: Path, state: Json | None = None) -> None:
         state = state or {}
@@ -60,6 +60,8 @@ class Survey:
 
     def report(self, copies: Copies, quote: "Quotes") -> Json:
         counts, lines = self._counts, self._count_lines()
+        # A line that occurs only a few times may come from a duplicated document.
+        boilerplate_bytes = sum(times * size for times, _, size in lines if times >= 10)
         return {
             "documents": counts["documents"],
             "duplicates": copies.exact,
@@ -67,9 +69,7 @@ class Survey:
             "near_duplicates": copies.near,
             "near_duplicate_examples": [quote.difference(*pair) for pair in copies.pairs],
             "repeated_lines": [[times, text] for times, text, _ in lines[:_LINES_SHOWN]],
-            # Lines that are only as common as a copied document's are not boilerplate.
-            "repeated_line_share": sum(times * size for times, _, size in lines if times >= 10)
-            / max(counts["bytes"], 1),
+            "repeated_line_share": boilerplate_bytes / max(counts["bytes"], 1),
             "garbled": counts["garbled"],
             "garbled_examples": self._garbled,
             "marks": {name[5:]: count for name, count in sorted(counts.items()) if name.startswith("mark ")},
@@ -112,7 +112,7 @@ class Quotes:
 
 
 def stored_report(corpus: TokenCorpus) -> Json | None:
-    """What `prepare` found, if it made all of the corpus in one piece."""
+    """The report that `prepare` stored, if the corpus is the output of a single job."""
     whole = len(corpus.manifests) == 1 and all(file.format == "hf_pretrain" for file in corpus.files)
     return next(iter(corpus.manifests.values())).get("report") if whole else None
 

@@ -1,4 +1,4 @@
-"""A corpus's report in words: in full, or as warnings of what is high."""
+"""Format a corpus report: in full, or as warnings about the findings that exceed their thresholds."""
 
 import logging
 from collections.abc import Iterator
@@ -51,19 +51,18 @@ def describe_lengths(corpus: TokenCorpus, quote: Quotes) -> Iterator[str]:
 def warn_of(name: object, report: Json, path: object) -> None:
     total = max(report["documents"], 1)
     exact, near = 0 if report.get("deduplicated") else report["duplicates"] / total, report["near_duplicates"] / total
+    lines, garbled = report["repeated_line_share"], report["garbled"] / total
     findings = {
         f"{exact:.0%} of its documents are exact duplicates (--deduplicate drops them)": exact >= _HIGH_COPIES,
         f"about {near:.0%} of its documents are near duplicates": near >= _HIGH_COPIES,
-        f"{report['repeated_line_share']:.0%} of its text is repeated lines": report["repeated_line_share"]
-        >= _HIGH_LINES,
-        f"{report['garbled'] / total:.0%} of its documents have garbled text": report["garbled"] / total
-        >= _HIGH_GARBLED,
+        f"{lines:.0%} of its text is repeated lines": lines >= _HIGH_LINES,
+        f"{garbled:.0%} of its documents have garbled text": garbled >= _HIGH_GARBLED,
     }
     if high := [finding for finding, is_high in findings.items() if is_high]:
         logger.warning("In %s, %s. `hf-pretrain inspect %s` shows examples.", name, "; ".join(high), path)
     if sum(report["marks"].values()) >= _HIGH_MARKS * total:
         logger.warning(
-            "%s has %s in its text, which the model would learn to spell. If they part documents, pass "
+            "%s has %s in its text, which the model would learn to spell. If they separate documents, pass "
             "--document_separator %s.",
             *(name, _marks(report), " ".join(map(repr, report["marks"]))),
         )

@@ -13,8 +13,8 @@ from ..corpus.token_corpus import TokenCorpus
 class StartTokens:
     """Reads the `spans` of a corpus as if `token` stood before each document. `length` counts those tokens too.
 
-    A row that begins within a document gets the token as well. Models such as Gemma and Llama 3 lean on it in every
-    layer, and in use their context always begins with it.
+    A row that begins within a document gets the token as well. Models such as Gemma and Llama 3 rely on it in every
+    layer, and at inference their context always begins with it.
     """
 
     def __init__(

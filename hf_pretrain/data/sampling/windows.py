@@ -128,9 +128,8 @@ class MemmapDataset:
         pieces, offsets = concatenated.locate(*self._extents(indices, epochs))
         size = int(offsets[-1])
         boundaries = functools.partial(concatenated.boundaries, pieces, size)
-        return Rows(
-            concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages
-        ).samples()
+        rows = Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
+        return rows.samples()
 
     def lengths(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The lengths of what `draw` would give, without reading it."""

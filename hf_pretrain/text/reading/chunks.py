@@ -1,4 +1,4 @@
-"""Divide the input into chunks that can be read apart: ranges of a large file, or several small files."""
+"""Divide the input into chunks that can be read independently: ranges of a large file, or several small files."""
 
 import codecs
 import dataclasses
@@ -12,7 +12,7 @@ from .compression import is_compressed
 from .encodings import detect_encoding
 from .json_files import column_of_lines, holds_lines
 from .records import ReadOptions
-from .tables import row_groups
+from .tables import row_group_sizes
 
 CHUNK_BYTES = 1 << 20
 # In these, a newline byte is never part of another character.
@@ -29,14 +29,14 @@ class File(NamedTuple):
     column: Column | None = None
 
 
-Source: TypeAlias = File | Iterable[object]
+ChunkPart: TypeAlias = File | Iterable[object]
 
 
 @dataclasses.dataclass
 class Chunk:
     """`size` is in bytes. It is None for what only the process that holds it can read, such as a dataset."""
 
-    sources: list[Source]
+    sources: list[ChunkPart]
     size: int | None
 
     @property
@@ -44,9 +44,9 @@ class Chunk:
         return any(isinstance(source, File) and source.span for source in self.sources)
 
 
-def chunks_of(sources: Iterable[Source], options: ReadOptions) -> Iterator[Chunk]:
-    """They depend on the input alone, not on the number of workers."""
-    small: list[Source] = []
+def chunks_of(sources: Iterable[ChunkPart], options: ReadOptions) -> Iterator[Chunk]:
+    """The chunks depend on the input alone, not on the number of workers."""
+    small: list[ChunkPart] = []
     total = 0
     for source in sources:
         size = source.path.stat().st_size if isinstance(source, File) else None
@@ -69,7 +69,7 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
     if is_compressed(file.path):
         return whole
     if file.format == "parquet":
-        groups = row_groups(file.path)
+        groups = len(row_group_sizes(file.path))
         count = min(groups, size // CHUNK_BYTES)
         edges = itertools.pairwise(groups * number // count for number in range(count + 1)) if count else ()
         return [Chunk([file._replace(span=span)], size // count) for span in edges] or whole
@@ -77,11 +77,10 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
     if file.format not in ("jsonl", "json") and not (file.format == "text" and by_line):
         return whole
     file = file._replace(encoding=options.encoding or detect_encoding(file.path))
-    if not _is_splittable(str(file.encoding)):
+    by_line = file.format == "text" or holds_lines(file.path, file.encoding, named_lines=file.format == "jsonl")
+    if not by_line or not _is_splittable(str(file.encoding)):
         return [Chunk([file], size)]
     if file.format != "text":
-        if not holds_lines(file.path, file.encoding, named_lines=file.format == "jsonl"):
-            return [Chunk([file], size)]
         file = file._replace(column=column_of_lines(file.path, file.encoding, options))
     spans = itertools.pairwise([*range(0, size, CHUNK_BYTES), size])
     return [Chunk([file._replace(span=(start, stop))], stop - start) for start, stop in spans]

@@ -13,7 +13,7 @@ from .records import TEXT_NAMES, BrokenRecord, ReadOptions, Record
 
 Keys = tuple[str, ...]  # The keys that lead to a field. A list on the way stands for all its items.
 Column = tuple[Keys, ...]
-Row = Mapping[str, object]
+Fields = Mapping[str, object]
 
 IDS = "input_ids"
 _ROWS_SEARCHED = 10
@@ -38,12 +38,12 @@ def is_text_name(name: str, wanted: Sequence[str]) -> bool:
     return _normalized(name) in map(_normalized, wanted) or ("text" in wanted and _normalized(name) in TEXT_NAMES)
 
 
-def find_column(row: Row, wanted: Sequence[str]) -> Column | None:
+def find_column(row: Fields, wanted: Sequence[str]) -> Column | None:
     found = [_find_keys(row, name) for name in wanted]
     return tuple(found) if all(found) else None
 
 
-def _find_keys(row: Row, wanted: str) -> Keys:
+def _find_keys(row: Fields, wanted: str) -> Keys:
     textual = [name for name, value in row.items() if value is None or isinstance(value, str)]
     if (name := find_name(wanted, row, textual)) is not None:
         return (name,)
@@ -60,8 +60,8 @@ def _find_keys(row: Row, wanted: str) -> Keys:
 def mapping_records(
     source: object, rows: Iterable[Record], options: ReadOptions, column: Column | None = None
 ) -> Iterator[Record]:
-    """The text of rows that are dicts or strings. Unless it is given, the first row that has it decides the column."""
-    unmatched: list[tuple[int, Row]] = []  # Rows before that one, such as a header record.
+    """The text of rows that are dicts or strings. By default the first row with text decides the `column`."""
+    unmatched: list[tuple[int, Fields]] = []  # Rows before that one, such as a header record.
     for number, row in rows:
         if not isinstance(row, dict):
             yield number, row
@@ -79,8 +79,8 @@ def mapping_records(
         raise no_column(source, unmatched[0][1], options.columns)
 
 
-def text_in(row: Row, column: Column, strings_only: bool = False) -> object:
-    """A string if all is well, with fields and paragraphs on lines of their own; or an array of token ids."""
+def text_in(row: Fields, column: Column, strings_only: bool = False) -> object:
+    """The row's text, with each field and paragraph on its own line, or its token ids. Other values are errors."""
     if len(column) == 1 and len(column[0]) == 1 and (name := column[0][0]) in row:
         value = row[name]
         if strings_only or isinstance(value, str):
@@ -97,7 +97,7 @@ def text_in(row: Row, column: Column, strings_only: bool = False) -> object:
 
 
 def _follow(value: object, keys: Keys) -> Iterator[object]:
-    """Nothing if the keys lead nowhere."""
+    """The values at `keys`. Yields nothing if there is no such field."""
     for item in _items(value) or [None]:
         if not isinstance(item, dict):
             yield from [item] if item is None or not keys else []
@@ -113,7 +113,7 @@ def _items(value: object) -> list[object]:
     return [item for part in value for item in _items(part)] if isinstance(value, list) else [value]
 
 
-def no_column(source: object, row: Row, wanted: Sequence[str]) -> InputError:
+def no_column(source: object, row: Fields, wanted: Sequence[str]) -> InputError:
     missing = next((name for name in wanted if not _find_keys(row, name)), wanted[0])
     shown = ", ".join(repr(name[:40]) for name in itertools.islice(row, _SHOWN_NAMES)) or "none"
     message = f"{source} has no column {missing!r}. Its columns are: {shown}{encoding_hint(''.join(row))}."

@@ -1,4 +1,4 @@
-"""Open a file, decompressed if its first bytes say so, whatever its name says.
+"""Open a file, and decompress it according to its first bytes, not its name.
 
 Not `xopen` or `fsspec`: they trust the suffix, so they fail on a .gz that a browser has already unpacked.
 """
@@ -56,7 +56,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 @contextlib.contextmanager
 def watching_files() -> Iterator[list[IO[bytes]]]:
-    """The files that `open_bytes` opens in this block, whose positions tell how far a reader has come."""
+    """The files that `open_bytes` opens in this block, whose positions show a reader's progress."""
     token = _watched.set(opened := list[IO[bytes]]())
     try:
         yield opened

@@ -19,14 +19,14 @@ import numpy as np
 from ...errors import InputError
 from ...interfaces import Json
 from ...storage import PathLike
-from .chunks import Chunk, File, Source, chunks_of
+from .chunks import Chunk, ChunkPart, File, chunks_of
 from .columns import mapping_records
 from .compression import READ_ERRORS
 from .dumps import wet_records, wikiextractor_records
 from .encodings import detect_encoding, open_text
 from .files import Selection, find_text_files, once_each
 from .formats import detect_format, format_of, has_dump_name
-from .json_files import json_records, line_records
+from .json_files import json_lines, json_records
 from .plain import plain_records, separator_pattern, why_lines_are_not_documents
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
 from .tables import arrow_records, csv_records
@@ -49,7 +49,7 @@ class DatasetFlags(Protocol):
 
 
 class NamedInput:
-    """Rows whose `str` is what messages should call them."""
+    """An iterable of rows whose `str()` is its name in messages."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Documents:
     def _whole(self) -> Chunk:
         if not self._has_warned:
             self._has_warned = True
-            self._warn_of_guesses()
+            self._warn_about_guesses()
         return Chunk([File(one, self._formats[one][1]) if isinstance(one, Path) else one for one in self.sources], None)
 
     @functools.cached_property
@@ -157,7 +157,7 @@ class Documents:
                 formats[path] = detect_format(path, self.options)
         return formats
 
-    def _warn_of_guesses(self) -> None:
+    def _warn_about_guesses(self) -> None:
         options = self.options
         guessed = [(path, kind) for path, (_, kind) in self._formats.items() if kind != format_of(path)]
         guessed = [(path, kind) for path, kind in guessed if not has_dump_name(path)]
@@ -170,11 +170,11 @@ class Documents:
             with _explain_read_errors(path), open_text(path, options.encoding or detect_encoding(path, False)) as file:
                 reason = why_lines_are_not_documents(file.read(1 << 14))
             if reason:
-                advice = "Pass --document_unit block (blank lines part them) or file, if lines belong together."
+                advice = "Pass --document_unit block (separated by blank lines) or file, if lines belong together."
                 logger.warning("%s %s, and each line is read as a document. %s", path, reason, advice)
                 return
 
-    def _documents(self, source: Source, skipped: collections.Counter[str]) -> Iterator[Document]:
+    def _documents(self, source: ChunkPart, skipped: collections.Counter[str]) -> Iterator[Document]:
         name = source.path if isinstance(source, File) else _name(source)
         marks = separator_pattern(self.options.separators) if self.options.separators else None
         found = isinstance(source, File) and source.span is not None
@@ -199,7 +199,7 @@ class Documents:
         if not found and len(self.sources) > 1:
             logger.warning("%s holds no text. If it should, export it again.", name)
 
-    def _records(self, source: Source) -> Iterator[Record]:
+    def _records(self, source: ChunkPart) -> Iterator[Record]:
         options = self.options
         if not isinstance(source, File):
             yield from mapping_records(_name(source), enumerate(source, 1), options)
@@ -220,7 +220,7 @@ class Documents:
                 elif kind == "wikiextractor":
                     yield from wikiextractor_records(file)
                 else:
-                    yield from line_records(path, file, options, source.column)
+                    yield from mapping_records(path, json_lines(file), options, source.column)
 
 
 @contextlib.contextmanager
@@ -236,7 +236,7 @@ def _explain_read_errors(name: object) -> Iterator[None]:
         raise InputError(f"Cannot read {name}: {error}. {advice}") from error
 
 
-def _place(source: Source, number: int) -> str:
+def _place(source: ChunkPart, number: int) -> str:
     if not isinstance(source, File) or source.format in ("parquet", "arrow", "wet"):
         return f"row {number}"
     if source.span and source.span[0]:

@@ -32,7 +32,7 @@ class Selection(NamedTuple):
     Attributes:
         split: Of a dataset that has several, the one to read: train or validation.
         without: Resolved paths to leave out, because they are the validation data.
-        legacy: Take all that the first release took, for a run that it began.
+        legacy: Select the same files as the first release, for a run that it began.
     """
 
     split: str = "train"
@@ -80,13 +80,10 @@ def select(name: PathLike, files: list[Path], selection: Selection) -> list[Path
     root = len(os.path.commonpath(files))
     splits = [_split_of(str(path)[root:]) for path in files]
     if selection.split in splits and len(found := set(splits) - {None}) > 1:
-        kept = [split in (selection.split, None) for split in splits]
-        if selection.split != "train":
-            kept = [split == selection.split for split in splits]
-        others = [path for path, keep in zip(files, kept, strict=True) if not keep]
-        if unnamed := [
-            path for path in others if selection.split == "train" and path.resolve() not in selection.without
-        ]:
+        kept = [(split or "train") == selection.split for split in splits]
+        others = (path for path, keep in zip(files, kept, strict=True) if not keep)
+        unnamed = [path for path in others if path.resolve() not in selection.without]
+        if unnamed and selection.split == "train":
             logger.warning(
                 "%s has the splits %s. Reading only train, and leaving out %d file(s), such as %s. To use one, name "
                 "it, as --validation_file or beside the others.",
@@ -114,7 +111,7 @@ def _split_of(relative: str) -> str | None:
 
 
 def once_each(files: Iterable[Path], selection: Selection) -> list[Path]:
-    """Without a file's second name or link, and without the packed copy of an unpacked file."""
+    """Drop repeated files: a second name or link, or the compressed copy of an uncompressed file."""
     named = dict.fromkeys(files)
     if selection.legacy:
         return list(named)

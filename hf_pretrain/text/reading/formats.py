@@ -91,9 +91,9 @@ def detect_format(path: Path, options: ReadOptions) -> tuple[str, str]:
 
 
 def _ends_like_json(text: str) -> bool:
-    """Whether more than a line of prose that opens with a piece of JSON."""
+    """Whether the first line is JSON only, and not prose that begins with some JSON."""
     line = text.splitlines()[0]
     try:
         return not line[json.JSONDecoder(strict=False).raw_decode(line)[1] :].strip()
-    except (ValueError, RecursionError):  # Cut off by us, or broken: the JSON reader will say which.
+    except (ValueError, RecursionError):  # Truncated by our sample, or broken: the JSON reader will report that.
         return True

@@ -28,17 +28,13 @@ def json_records(path: Path, encoding: str | None, options: ReadOptions, *, name
     encoding = encoding or detect_encoding(path)
     by_line = holds_lines(path, encoding, named_lines=named_lines)
     with open_text(path, encoding) as file:
-        rows = _by_line(file) if by_line else _JsonScanner(path, file).records(options)
+        rows = json_lines(file) if by_line else _JsonScanner(path, file).records(options)
         if by_line:
             head = list(itertools.islice(rows, 2))
             if len(head) == 1 and not options.legacy:
                 head = [(1, row) for row in _unwrapped(head[0][1], options)]
             rows = itertools.chain(head, rows)
         yield from mapping_records(path, rows, options)
-
-
-def line_records(path: Path, file: IO[str], options: ReadOptions, column: Column | None) -> Iterator[Record]:
-    return mapping_records(path, _by_line(file), options, column)
 
 
 def holds_lines(path: Path, encoding: str | None, *, named_lines: bool) -> bool:
@@ -54,9 +50,9 @@ def holds_lines(path: Path, encoding: str | None, *, named_lines: bool) -> bool:
 
 
 def column_of_lines(path: Path, encoding: str | None, options: ReadOptions) -> Column | None:
-    """The column that the first records decide, for the readers of the rest."""
+    """The text column of the first records, for the workers that read the rest of the file."""
     with open_text(path, encoding) as file:
-        rows = (row for _, row in itertools.islice(_by_line(file), 1000) if isinstance(row, dict))
+        rows = (row for _, row in itertools.islice(json_lines(file), 1000) if isinstance(row, dict))
         filled = (row for row in rows if any(value is not None for value in row.values()))
         return next(filter(None, (find_column(row, options.columns) for row in filled)), None)
 
@@ -78,7 +74,7 @@ def _unwrapped(value: object, options: ReadOptions) -> list[object]:
     return next((rows for rows in wrapped if find_column(rows[0], options.columns)), [value])
 
 
-def _by_line(file: IO[str]) -> Iterator[Record]:
+def json_lines(file: IO[str]) -> Iterator[Record]:
     for number, line in lines(file):
         yield number, line if isinstance(line, BrokenRecord) else _parse(line) if line.strip() else None
 

@@ -13,6 +13,8 @@ TOO_LONG = (
 
 TEXT_NAMES = {"text", "content", "正文", "内容", "內容", "文本"}
 FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv"]
+DocumentUnit = Literal["line", "block", "file"]
+Quoting = Literal["auto", "excel", "none"]
 _LATER_OPTIONS = ("document_separator", "file_format")
 
 
@@ -22,9 +24,9 @@ class ReadOptions:
 
     text_column: str | Sequence[str] = "text"
     encoding: str | None = None
-    document_unit: Literal["line", "block", "file"] = "line"
+    document_unit: DocumentUnit = "line"
     delimiter: str | None = None
-    quoting: Literal["auto", "excel", "none"] = "auto"
+    quoting: Quoting = "auto"
     skip_broken: bool = False
     max_documents: int | None = None
     document_separator: str | Sequence[str] | None = None
@@ -46,7 +48,7 @@ class ReadOptions:
         return [marks] if isinstance(marks, str) else list(marks or [])
 
     def as_key(self) -> dict[str, object]:
-        """Stored corpora are known by this, so an option that is added counts only when it is set."""
+        """Part of a stored corpus's signature, so an option that was added later counts only when it is set."""
         values = dataclasses.asdict(self) | {"document_separator": self.separators or None}
         values["text_column"] = self.columns[0] if len(self.columns) == 1 else self.columns
         unset = [name for name in _LATER_OPTIONS if values[name] == getattr(ReadOptions, name)]
@@ -55,12 +57,9 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if not self.columns or "" in self.separators:
             raise InputError("text_column and document_separator cannot be empty. Give a value, or leave them out.")
-        if self.file_format not in get_args(FileFormat):
-            raise InputError(f"file_format is {self.file_format!r}: choose from {', '.join(get_args(FileFormat))}.")
-        if self.document_unit not in ("line", "block", "file"):
-            raise InputError(f"document_unit is {self.document_unit!r}: choose line, block or file.")
-        if self.quoting not in ("auto", "excel", "none"):
-            raise InputError(f"quoting is {self.quoting!r}: choose auto, excel or none.")
+        for name, kind in (("file_format", FileFormat), ("document_unit", DocumentUnit), ("quoting", Quoting)):
+            if getattr(self, name) not in get_args(kind):
+                raise InputError(f"{name} is {getattr(self, name)!r}: choose from {', '.join(get_args(kind))}.")
         if self.max_documents is not None and self.max_documents < 1:
             raise InputError(f"max_documents is {self.max_documents}: give 1 or more, or leave it out.")
 

@@ -1,4 +1,4 @@
-"""Read a little from the whole length of the input, and tell what share of it that was."""
+"""Sample documents from several places in the input, and estimate what share of the input they are."""
 
 import collections
 from collections.abc import Iterator, Sized
@@ -7,7 +7,7 @@ from ...arithmetic import ceil_div
 from .chunks import Chunk, File
 from .compression import watching_files
 from .documents import Document, Documents
-from .tables import row_count
+from .tables import row_group_sizes
 
 _PLACES = 4
 
@@ -30,21 +30,18 @@ def sample_of(documents: Documents, characters: int) -> tuple[list[Document], fl
 
 
 def _start_of(documents: Documents, chunk: Chunk, characters: int) -> tuple[list[Document], float | None]:
+    # A range of lines, or a group of small files, is read whole.
+    has_lines = any(isinstance(one, File) and one.span and one.format != "parquet" for one in chunk.sources)
+    can_stop_early = chunk.size is None or (len(chunk.sources) == 1 and not has_lines)
     read: list[Document] = []
     with watching_files() as opened:
         for document in documents.read(chunk, collections.Counter()):
             read.append(document)
             characters -= len(document)
-            # A range, or a group of small files, is read whole.
-            if characters <= 0 and (chunk.size is None or (len(chunk.sources) == 1 and not _has_lines_span(chunk))):
-                return read, _share_read(
-                    documents, chunk, len(read), (file.tell() for file in opened if not file.closed)
-                )
+            if characters <= 0 and can_stop_early:
+                positions = (file.tell() for file in opened if not file.closed)
+                return read, _share_read(documents, chunk, len(read), positions)
     return read, 1.0
-
-
-def _has_lines_span(chunk: Chunk) -> bool:
-    return any(isinstance(one, File) and one.span and one.format != "parquet" for one in chunk.sources)
 
 
 def _share_read(documents: Documents, chunk: Chunk, count: int, positions: Iterator[int]) -> float | None:
@@ -54,5 +51,6 @@ def _share_read(documents: Documents, chunk: Chunk, count: int, positions: Itera
     if not isinstance(source, File):
         return count / len(source) if isinstance(source, Sized) else None
     if source.format == "parquet":
-        return count / row_count(source.path, source.span)
+        start, stop = source.span or (0, None)
+        return count / sum(row_group_sizes(source.path)[start:stop])
     return max(positions, default=0) / (chunk.size or 1) or None

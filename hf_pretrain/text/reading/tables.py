@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import InputError
 from .columns import find_column, find_name, is_text_name, mapping_records, no_column
@@ -32,9 +32,8 @@ class _Header(NamedTuple):
 def csv_records(path: Path, options: ReadOptions, *, usual_delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     with open_text(path, options.encoding) as file:
-        numbered = lines(file)
-        head = list(itertools.islice(numbered, _ROWS_SEARCHED))
-        sample = [_require_line(path, number, line) for number, line in head]
+        remaining = _checked_lines(path, file)
+        sample = list(itertools.islice(remaining, _ROWS_SEARCHED))
         if not "".join(sample).strip():
             return
         header = _find_header(path, sample, options, usual_delimiter)
@@ -45,9 +44,7 @@ def csv_records(path: Path, options: ReadOptions, *, usual_delimiter: str) -> It
         widest = max(len(header.cells), min(map(len, rows), default=0) if len(rows) > 1 else 0)
         quoting_is_unclear = options.quoting == "auto" and header.delimiter == "\t"
 
-        body = _Lines(
-            itertools.chain(sample[header.line :], (_require_line(path, number, line) for number, line in numbered))
-        )
+        body = _Lines(itertools.chain(sample[header.line :], remaining))
         reader, number = csv.reader(body, strict=True, **dialect), header.line + 1
         while True:
             value: str | BrokenRecord | None
@@ -99,10 +96,11 @@ def _cell(cells: list[str], header: _Header, columns: list[int], widest: int) ->
     return "\n".join(filter(None, (cells[column] for column in columns)))
 
 
-def _require_line(path: Path, number: int, line: str | BrokenRecord) -> str:
-    if isinstance(line, BrokenRecord):
-        raise InputError(f"{path}, line {number}: {line.reason}.")
-    return line
+def _checked_lines(path: Path, file: IO[str]) -> Iterator[str]:
+    for number, line in lines(file):
+        if isinstance(line, BrokenRecord):
+            raise InputError(f"{path}, line {number}: {line.reason}.")
+        yield line
 
 
 def _find_header(path: Path, sample: list[str], options: ReadOptions, usual: str) -> _Header:
@@ -177,18 +175,13 @@ def _column(path: Path, header: _Header, rows: list[list[str]], wanted: str) -> 
     return header.cells.index(name)
 
 
-def row_groups(path: Path) -> int:
+def row_group_sizes(path: Path) -> list[int]:
+    """The number of rows in each row group of a Parquet file."""
     import pyarrow.parquet as pq
 
     with _arrow_errors(path, "Parquet"):
-        return pq.read_metadata(path).num_row_groups
-
-
-def row_count(path: Path, groups: tuple[int, int] | None) -> int:
-    import pyarrow.parquet as pq
-
-    metadata = pq.read_metadata(path)
-    return sum(metadata.row_group(group).num_rows for group in range(*groups)) if groups else metadata.num_rows
+        metadata = pq.read_metadata(path)
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
 
 def arrow_records(path: Path, options: ReadOptions, *, parquet: bool, groups: range | None = None) -> Iterator[Record]:
@@ -196,7 +189,7 @@ def arrow_records(path: Path, options: ReadOptions, *, parquet: bool, groups: ra
     import pyarrow.parquet as pq
 
     def columns_in(schema: pa.Schema) -> list[str]:
-        """Those that must be read. If the text is in none of them, all, to show what there is."""
+        """The columns to read. If none holds the text, all of them, for the error message."""
         column = find_column({field.name: _blank(field.type) for field in schema}, options.columns)
         return list(dict.fromkeys(keys[0] for keys in column)) if column else schema.names
 

@@ -8,9 +8,8 @@ import numpy as np
 from ...jit import kernel, leaf
 from ..characters import DIGIT, EDGE, HAN, LOWER, SPACE, UPPER, kinds, text_of
 from ..tokenization.vocabulary import Vocabulary
-from .normal_forms import NormalForms
+from .alignment import NormalForms, align_tokens
 from .sentences import sentence_starts
-from .spelling import align_tokens
 
 # Each level includes those below it: a token that begins a sentence also begins a word.
 INSIDE, WORD, SENTENCE, DOCUMENT = range(4)

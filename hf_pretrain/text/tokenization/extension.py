@@ -25,7 +25,7 @@ _DISTINCT_CHARS = 8
 
 
 def extend_vocabulary(tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str], count: int) -> int:
-    """Append up to `count` tokens that shorten `texts` the most. Returns how many there were to learn."""
+    """Append up to `count` tokens that shorten `texts` the most. Returns the number added."""
     vocabulary, backend = Vocabulary(tokenizer), tokenizer.backend_tokenizer
     spec = json.loads(backend.to_str())
     model = spec["model"]
@@ -56,7 +56,7 @@ def _append_scored(model: Json, added: Sequence[str], pieces: Sequence[NewPiece]
 
 
 def _count_words(backend: Tokenizer, texts: Iterable[str]) -> collections.Counter[str]:
-    """What the tokenizer's model gets to see: normalised words, without the added tokens."""
+    """Count the words as the tokenizer's model sees them: normalised, and without the added tokens."""
     added = sorted((token.content for token in backend.get_added_tokens_decoder().values()), key=len, reverse=True)
     cut = re.compile("|".join(map(re.escape, added)) or "(?!)")
     normalizer, splitter = backend.normalizer, backend.pre_tokenizer
@@ -79,7 +79,7 @@ def _rules_for(model: Json, vocabulary: Vocabulary) -> "_SentencePieceRules":
 
 
 class _SentencePieceRules:
-    """How a word is cut today, which neighbours may be joined, and which of the results become tokens."""
+    """How the tokenizer splits a word, which neighbours may be merged, and which of the results become tokens."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.known = vocabulary, set(vocabulary.tokens)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 Pair = tuple[str, str]
-_MIN_COUNT = 2  # What occurs once is no evidence of a token.
+_MIN_COUNT = 2  # A pair or character that occurs only once gets no token.
 _NO_PIECE = ""
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ..characters import is_han
 
 if TYPE_CHECKING:
@@ -24,10 +24,13 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)  # None would ask.
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)  # None would prompt.
     except (OSError, ValueError, ImportError) as error:
-        lacks_it = Path(name).is_dir() and not any(Path(name).glob("*.model"))  # transformers names them here too.
-        if not lacks_it and any(word in str(error).lower() for word in ("tiktoken", "sentencepiece", "protobuf")):
+        # transformers also names these packages when the folder has no tokenizer at all.
+        has_no_model_file = Path(name).is_dir() and not any(Path(name).glob("*.model"))
+        if not has_no_model_file and any(
+            word in str(error).lower() for word in ("tiktoken", "sentencepiece", "protobuf")
+        ):
             raise InputError(
                 f"{name} has a tokenizer.model and no tokenizer.json. To convert it, transformers needs two packages: "
                 "pip install sentencepiece protobuf. If they are installed, the file is damaged, or is one of tiktoken."
@@ -36,10 +39,8 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
             raise InputError(
                 f"{name} needs Python code from its own repo. If you trust it, add --trust_remote_code."
             ) from error
-        raise InputError(
-            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0]} Give a Hub id, or a folder that holds "
-            "a tokenizer.json."
-        ) from error
+        advice = "Give a Hub id, or a folder that holds a tokenizer.json."
+        raise InputError(f"Cannot load the tokenizer {name!r}: {first_line(error)} {advice}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds this if the files are missing.
         raise InputError(f"{name} holds no vocabulary. Name a tokenizer that has a tokenizer.json.")
     return tokenizer

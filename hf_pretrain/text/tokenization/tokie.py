@@ -28,7 +28,7 @@ _UNTRIED, _SAME, _OTHER = range(3)
 
 
 class Tokie:
-    """Its Unicode tables are not the tokenizer's, so each character is tried in both when it is first met."""
+    """Its Unicode tables differ from the tokenizer's, so each new character is tested in both."""
 
     def __init__(self, vocabulary: Vocabulary, path: Path) -> None:
         import tokie

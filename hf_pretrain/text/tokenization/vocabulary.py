@@ -1,4 +1,4 @@
-"""What the rest of the package needs to know about a tokenizer, as plain tables."""
+"""A tokenizer's tokens, special ids and spellings, as plain tables."""
 
 import functools
 import json
@@ -62,7 +62,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "Vocabulary":
-        """Made once for a tokenizer, and again if that has changed since."""
+        """Cached for each tokenizer, and rebuilt if the tokenizer has changed."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         stages = backend and [repr(part) for part in (backend.normalizer, backend.pre_tokenizer)]
         roles = tokenizer.unk_token_id, tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.all_special_tokens
@@ -180,7 +180,7 @@ def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 def concatenate(rows: Sequence[Sequence[int] | np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Lists or arrays of ids as one int64 array, and the offsets of the them."""
+    """Lists or arrays of ids as one int64 array, and the offsets of the rows."""
     offsets = offsets_of([len(row) for row in rows])
     if len(rows) and isinstance(rows[0], np.ndarray):
         return np.concatenate(rows, dtype=np.int64, casting="unsafe"), offsets

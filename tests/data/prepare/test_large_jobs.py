@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from hf_pretrain import InputError, MemmapDataset, TokenCorpus, prepare
 from hf_pretrain.cli import main
-from hf_pretrain.data.prepare.progress import Progress
+from hf_pretrain.data.prepare.state import PrepareState
 from hf_pretrain.text.encoder import Encoder
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.tokenization.vocabulary import Vocabulary
@@ -93,7 +93,7 @@ def test_duplicates_are_dropped_alike_after_a_kill_which_rereads_little(after, t
     assert texts_of(whole) == list(dict.fromkeys(pages))
     assert whole.manifests[whole.path]["report"]["duplicates"] == planted["duplicates"]
 
-    add, read, added, starts = Progress.add, Documents.read, [], []
+    add, read, added, starts = PrepareState.add, Documents.read, [], []
 
     def dying(*given):
         add(*given)
@@ -101,7 +101,7 @@ def test_duplicates_are_dropped_alike_after_a_kill_which_rereads_little(after, t
         if len(added) == after:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Progress, "add", dying)
+    monkeypatch.setattr(PrepareState, "add", dying)
     with pytest.raises(KeyboardInterrupt):
         prepare(path, tmp_path / "cut", BPE, deduplicate=True, num_workers=2)
     monkeypatch.setattr(Documents, "read", lambda *given: (starts.append(given[1].sources[0].span[0]), read(*given))[1])

@@ -1,4 +1,4 @@
-"""How far `prepare` has come, saved often enough that a kill loses little."""
+"""The state of `prepare`, saved often so that a killed job loses little work."""
 
 import collections
 import logging
@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ...storage import read_json, write_json
 from ..report.survey import Survey
-from .batches import Encoded
-from .reading import Position
+from .batches import Encoded, Position
 from .shards import ShardWriter
 
 logger = logging.getLogger(__name__)
@@ -16,8 +15,8 @@ logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 30
 
 
-class Progress:
-    """All that has been written, and how far the input has been read. A new one goes on from the last `save`."""
+class PrepareState:
+    """What has been written, and how far the input has been read. A new instance resumes from the last `save`."""
 
     def __init__(self, work: Path, dtype: str) -> None:
         self._path = work / "progress.json"
