@@ -7,17 +7,19 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import get_args
 
 from .. import __version__
 from ..errors import exit_on_input_error
 from ..text.display import tolerate_any_console
+from ..text.reading.records import DocumentUnit, FileFormat, Quoting
 
 OBJECTIVES = ("bart", "span", "ul2", "mlm", "causal", "pinyin")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    _settle_text_column(args)
+    _split_inputs_from_columns(args)
     tolerate_any_console()
     logger = logging.getLogger("hf_pretrain")
     handler, level = logging.StreamHandler(sys.stderr), logger.level
@@ -133,45 +135,38 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_text_flags(parser: argparse.ArgumentParser, inputs: str = "Text files, folders or globs.") -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help=inputs)
-    group = parser.add_argument_group("reading text")
-    group.add_argument("--dataset_name", help="A dataset on the Hub, which is streamed.")
-    group.add_argument("--dataset_config", help="The dataset's configuration.")
-    group.add_argument("--dataset_split", default="train", help="The dataset's split.")
-    group.add_argument("--max_documents", type=_positive, help="Read at most this many documents.")
-    group.add_argument(
+    add = parser.add_argument_group("reading text").add_argument
+    add("--dataset_name", help="A dataset on the Hub, which is streamed.")
+    add("--dataset_config", help="The dataset's configuration.")
+    add("--dataset_split", default="train", help="The dataset's split.")
+    add("--max_documents", type=_positive, help="Read at most this many documents.")
+    add(
         "--text_column",
         nargs="+",
         default=["text"],
         metavar="NAME",
         help="The field with the text. a.b is a nested one, and several are joined.",
     )
-    group.add_argument("--encoding", help="The files' encoding. By default detected for each file.")
-    group.add_argument(
-        "--document_unit",
-        choices=("line", "block", "file"),
-        default="line",
-        help="What one document of a .txt file is.",
-    )
-    group.add_argument(
-        "--document_separator", nargs="+", metavar="MARK", help="Marks, such as </s>, at which documents end."
-    )
-    group.add_argument(
+    add("--encoding", help="The files' encoding. By default detected for each file.")
+    add("--document_unit", choices=get_args(DocumentUnit), default="line", help="What one document of a .txt file is.")
+    add("--document_separator", nargs="+", metavar="MARK", help="Marks, such as </s>, at which documents end.")
+    add(
         "--file_format",
-        choices=("auto", "text", "jsonl", "json", "csv", "tsv"),
+        choices=get_args(FileFormat),
         default="auto",
         help="Read every file in this format, whatever it looks like.",
     )
-    group.add_argument("--delimiter", help="The delimiter of CSV files. By default detected from the header.")
-    group.add_argument(
+    add("--delimiter", help="The delimiter of CSV files. By default detected from the header.")
+    add(
         "--quoting",
-        choices=("auto", "excel", "none"),
+        choices=get_args(Quoting),
         default="auto",
         help="Whether quotes enclose CSV cells (excel) or are text (none).",
     )
-    group.add_argument("--skip_broken", action="store_true", help="Count and leave out records that cannot be read.")
+    add("--skip_broken", action="store_true", help="Count and leave out records that cannot be read.")
 
 
-def _settle_text_column(args: argparse.Namespace) -> None:
+def _split_inputs_from_columns(args: argparse.Namespace) -> None:
     """In `--text_column body a.jsonl`, the last word is an input."""
     if hasattr(args, "text_column") and not args.inputs:
         words = args.text_column

@@ -23,11 +23,9 @@ def run(args: argparse.Namespace) -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     devices = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    facts |= {
-        "cores": str(available_cores()),
-        "GPUs": ", ".join(devices) or "none",
-        "CUDA": torch.version.cuda or "none",
-    }
+    facts["cores"] = str(available_cores())
+    facts["GPUs"] = ", ".join(devices) or "none"
+    facts["CUDA"] = torch.version.cuda or "none"
     shown = ("ACCELERATE_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
     facts |= {name: value for name, value in sorted(os.environ.items()) if name.startswith(shown)}
     print("\n".join(f"- {name}: {value}" for name, value in facts.items()))

@@ -1,6 +1,7 @@
 """`hf-pretrain generate`."""
 
 import argparse
+import itertools
 import re
 
 import torch
@@ -8,7 +9,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpointing.pretrained import load_config, load_pretrained
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..text.display import readable
 from ..text.tokenization.tokenizers import load_tokenizer
 
@@ -32,10 +33,8 @@ def run(args: argparse.Namespace) -> None:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load {args.model}: {reason} Name a run's folder, a checkpoint or a Hub id."
-        ) from error
+        advice = "Name a run's folder, a checkpoint or a Hub id."
+        raise InputError(f"Cannot load {args.model}: {first_line(error)} {advice}") from error
     tokenizer = load_tokenizer(args.model, args.trust_remote_code)
     model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
     text = args.text if kind == "CausalLM" else _with_own_masks(args.text, tokenizer, "t5" in config.model_type)
@@ -43,11 +42,8 @@ def run(args: argparse.Namespace) -> None:
     if kind == "CausalLM" and len(ids) > 1 and ids[-1] in (tokenizer.eos_token_id, tokenizer.sep_token_id):
         ids = ids[:-1]  # After an end token the model would begin a new document.
     limit = getattr(config, "max_position_embeddings", None)
-    room = (
-        args.max_new_tokens
-        if limit is None
-        else min(args.max_new_tokens, limit - (len(ids) if kind == "CausalLM" else 1))
-    )
+    used = len(ids) if kind == "CausalLM" else 1  # A decoder begins with one token.
+    room = args.max_new_tokens if limit is None else min(args.max_new_tokens, limit - used)
     if not ids or (limit is not None and (len(ids) > limit or room < 1)):
         raise InputError(f"The text has {len(ids)} tokens. Give at least one, and fewer than the model's {limit}.")
     with torch.inference_mode():
@@ -56,11 +52,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _with_own_masks(text: str, tokenizer: PreTrainedTokenizerBase, sentinels: bool) -> str:
-    """Any of the usual spellings will do."""
-    numbers = iter(range(len(text)))
-    return _MASK.sub(
-        lambda found: f"<extra_id_{next(numbers)}>" if sentinels else tokenizer.mask_token or found[0], text
-    )
+    """Replace each of the usual spellings of a mask with the tokenizer's own."""
+    numbers = itertools.count()
+    if sentinels:
+        return _MASK.sub(lambda _: f"<extra_id_{next(numbers)}>", text)
+    return _MASK.sub(lambda found: tokenizer.mask_token or found[0], text)
 
 
 def _generate(
@@ -82,9 +78,8 @@ def _fill(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ids: torch
     filled = ids[0].index_copy(0, masks, best.indices[:, 0]).tolist()
     lines = [readable(tokenizer, [token for token in filled if token not in framing])]
     for number, (shares, tokens) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True), 1):
-        guesses = (
-            f"{readable(tokenizer, [token]).strip()} {share:.1%}" for token, share in zip(tokens, shares, strict=True)
-        )
+        words = (readable(tokenizer, [token]).strip() for token in tokens)
+        guesses = (f"{word} {share:.1%}" for word, share in zip(words, shares, strict=True))
         lines.append(f"  mask {number}: {'  '.join(guesses)}")
     return "\n".join(lines)
 

@@ -18,7 +18,7 @@ _HELP = (
     "/more, /back, /clear, /quit."
 )
 _PINYIN = re.compile("[a-zü][a-zü:' ]*", re.IGNORECASE)
-# Letters among digits and the marks of a sentence. A point inside a word makes it an address or a file name.
+# Letters mixed with digits and punctuation. A dot inside a word means a URL or a file name.
 _MIXED = re.compile(r"""(?=.*[a-z])(?!.*\.[a-z])[a-zü0-9' ,.?!:;"()]+""", re.IGNORECASE)
 
 
@@ -40,14 +40,13 @@ def _by_line(method: InputMethod, count: int) -> str:
     """For a pipe: each line is keys, a choice or a command."""
     print(_HELP)
     session, shown = method.session(), count
-    while (typed := _ask(f"{session.text}> ")) not in ("/quit", None):
-        assert typed is not None
+    while (typed := _ask(f"{session.text}> ")) != "/quit":
         shown = shown + count if typed == "/more" else shown if typed.isdecimal() else count
         try:
             if typed == "/clear":
                 session = method.session()
             elif typed != "/more":
-                _obey(session, typed, shown)
+                _handle_line(session, typed, shown)
         except InputError as error:
             print(error)
         if session.keys:
@@ -56,7 +55,7 @@ def _by_line(method: InputMethod, count: int) -> str:
     return session.text
 
 
-def _obey(session: TypingSession, typed: str, shown: int) -> None:
+def _handle_line(session: TypingSession, typed: str, shown: int) -> None:
     if session.keys and (not typed or typed.isdecimal()):
         number, most = int(typed[:9] or 1), min(shown, len(session.candidates))
         if number > most:
@@ -81,11 +80,11 @@ def _leave_keys(session: TypingSession) -> None:
     session.insert("" if _PINYIN.fullmatch(session.keys) else None)
 
 
-def _ask(prompt: str) -> str | None:
+def _ask(prompt: str) -> str:
     try:
         return input(prompt).strip()
     except EOFError:
-        return None
+        return "/quit"
 
 
 def _offer(session: TypingSession, count: int) -> None:

@@ -32,7 +32,7 @@ class Terminal:
         self._session.press("a")  # Load the compiled code now, so that the first key is answered at once.
         self._screen()
         self._session.insert("")
-        gc.freeze()  # Else a key now and then waits while the collector visits all that has been imported.
+        gc.freeze()  # Otherwise the garbage collector delays some keys while it scans every imported module.
         Application[None](Layout(window), key_bindings=bindings, erase_when_done=True).run()
         return self._session.text + self._session.keys
 
@@ -84,6 +84,6 @@ class Terminal:
                 self._first = first
         elif len(key) == 1 and (is_letter(key) or key in "';ü"):  # Some shuangpin layouts use the semicolon.
             session.press(key)
-        elif len(key) == 1:  # A mark ends the sentence.
+        elif len(key) == 1:  # Punctuation ends the sentence.
             session.choose(first)
             session.press(key) if session.keys else self._start(key)

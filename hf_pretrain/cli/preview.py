@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
 
 import hf_pretrain
 
@@ -19,9 +20,6 @@ from ..text.reading.documents import Documents
 from ..text.reading.formats import format_of
 from ..text.tokenization.tokenizers import T5_TOKENS, load_tokenizer, train_tokenizer
 from . import OBJECTIVES
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _COLLATORS = {
     "span": "DataCollatorForSpanCorruption",
@@ -50,16 +48,12 @@ def run(args: argparse.Namespace) -> None:
         for text, row in zip(texts, rows, strict=False):
             fields = {"text": printable(text[: 4 * args.max_length])}
             fields |= describe_row(collator, tokenizer, collator([row]), 0, None)
-            print(
-                f"{objective}",
-                *(f"  {name + ':':<15}{_highlight(value, tokenizer, name)}" for name, value in fields.items()),
-                "",
-                sep="\n",
-            )
+            lines = (f"  {name + ':':<15}{_highlight(value, tokenizer, name)}" for name, value in fields.items())
+            print(objective, *lines, "", sep="\n")
 
 
 def _collator_and_rows(
-    objective: str, tokenizer: "PreTrainedTokenizerBase", texts: list[str], args: argparse.Namespace
+    objective: str, tokenizer: PreTrainedTokenizerBase, texts: list[str], args: argparse.Namespace
 ) -> tuple[CollateFn, Sequence[object]]:
     settings = {"max_length": args.max_length, "seed": args.seed}
     if objective == "bart":
@@ -67,12 +61,11 @@ def _collator_and_rows(
     if objective != "pinyin":
         return getattr(hf_pretrain, _COLLATORS[objective])(tokenizer, **settings), texts
     datasets = [hf_pretrain.PinyinInputDataset([[text]], tokenizer) for text in texts]
-    return hf_pretrain.DataCollatorForPinyin(tokenizer), [
-        hf_pretrain.SampleStream(one, seed=args.seed)[0] for one in datasets
-    ]
+    rows = [hf_pretrain.SampleStream(dataset, seed=args.seed)[0] for dataset in datasets]
+    return hf_pretrain.DataCollatorForPinyin(tokenizer), rows
 
 
-def _highlight(text: str, tokenizer: "PreTrainedTokenizerBase", field: str) -> str:
+def _highlight(text: str, tokenizer: PreTrainedTokenizerBase, field: str) -> str:
     if field == "text" or "NO_COLOR" in os.environ or not (sys.stdout.isatty() or "FORCE_COLOR" in os.environ):
         return text
     masks = [r"▁?<extra_id_\d+>", *[re.escape(tokenizer.mask_token or "")] * bool(tokenizer.mask_token)]

@@ -35,9 +35,6 @@ def run(args: argparse.Namespace) -> None:
     print(*(f"{column:>16}" for column in _COLUMNS), " run")
     for name, history in runs.items():
         latest = {key: value for line in history for key, value in line.items()}
-        print(
-            *(f"{format(latest[key], style) if key in latest else '-':>16}" for key, style in _COLUMNS.items()),
-            "",
-            name,
-        )
+        cells = (format(latest[key], style) if key in latest else "-" for key, style in _COLUMNS.items())
+        print(*(f"{cell:>16}" for cell in cells), "", name)
     print(f"Drew {output}.")

@@ -1,7 +1,9 @@
 """BART and mBART."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
+
+from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
@@ -9,9 +11,6 @@ from ..noise.bart import BartNoise, corrupt_rows
 from ..noise.spans import ngram_cdf, poisson_cdf
 from .base import Ragged
 from .denoising import DenoisingCollator
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -38,7 +37,7 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         token_mask_ratio: A further share of the tokens to hide, with one mask each.
         token_deletion_ratio: A further share of the tokens to delete.
         rotate_ratio: The share of rows that are rotated to start at a random word.
-        max_ngram: Fengshen's scheme in place of Poisson spans: runs of 1 to `max_ngram` words with weight 1/n, in
+        max_ngram: Fengshen's scheme in place of Poisson spans: spans of 1 to `max_ngram` words with weight 1/n, in
             which each token on its own is masked, random or kept, and neighbouring masks merge.
         keep_ratio: With `max_ngram`, the share of the chosen tokens that stay as they are.
         language: The mBART language code of rows that have none of their own.
@@ -50,7 +49,7 @@ class DataCollatorForBartDenoising(DenoisingCollator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 512,
         mask_ratio: float = 0.3,
         poisson_lambda: float = 3.0,
@@ -87,14 +86,9 @@ class DataCollatorForBartDenoising(DenoisingCollator):
             "token_deletion_ratio": float(token_deletion_ratio),
         }
         check_ratios(**ratios)
-        check_ratios(
-            **{
-                "mask_ratio + token_mask_ratio + token_deletion_ratio": mask_ratio
-                + token_mask_ratio
-                + token_deletion_ratio,
-                "random_ratio + keep_ratio": random_ratio + keep_ratio,
-            }
-        )
+        noised = mask_ratio + token_mask_ratio + token_deletion_ratio
+        check_ratios(**{"mask_ratio + token_mask_ratio + token_deletion_ratio": noised})
+        check_ratios(**{"random_ratio + keep_ratio": random_ratio + keep_ratio})
         if not 0.01 <= poisson_lambda <= 1000:
             raise InputError(f"poisson_lambda is {poisson_lambda}: give a mean span length from 0.01 to 1000.")
         if keep_ratio > 0 if max_ngram is None else max_ngram < 1:
@@ -104,12 +98,8 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         if language is not None:
             self.token_template.language_id(language)
         vars(self).update(ratios)
-        self.poisson_lambda, self.whole_word, self.max_ngram, self.language = (
-            poisson_lambda,
-            whole_word,
-            max_ngram,
-            language,
-        )
+        self.poisson_lambda, self.max_ngram = poisson_lambda, max_ngram
+        self.whole_word, self.language = whole_word, language
         self._length_cdf = poisson_cdf(poisson_lambda) if max_ngram is None else ngram_cdf(max_ngram)
         self._noise = BartNoise(
             **ratios,
@@ -120,7 +110,7 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         )
 
     @classmethod
-    def from_preset(cls, tokenizer: "PreTrainedTokenizerBase", preset: str, **overrides: Any) -> Self:
+    def from_preset(cls, tokenizer: PreTrainedTokenizerBase, preset: str, **overrides: Any) -> Self:
         """Make a collator with published settings.
 
             collator = DataCollatorForBartDenoising.from_preset(tokenizer, "fairseq", max_length=128)

@@ -3,10 +3,11 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..arithmetic import round_up
 from ..data.sampling.sample import Rows, Sample
@@ -20,12 +21,9 @@ from ..text.tokenization.vocabulary import Vocabulary, concatenate, first_id
 from .keys import FreshKeys
 from .template import SpecialTokenTemplate
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger(__name__)
 
-Batch = dict[str, Any]
+Collated = dict[str, Any]  # A batch while a collator builds it. Training reads it as `interfaces.Batch`.
 Ragged = tuple[np.ndarray, np.ndarray]  # Tokens, and the offsets of the rows.
 DROPPED_COLUMNS = (
     "The collator got empty rows: the Trainer drops columns that the model does not take. "
@@ -37,12 +35,12 @@ class Collator:
     """Turns text, ids or `Sample`s into `Rows` for `collate`.
 
     `capacity` is the most text tokens that a row may have. A subclass keeps each argument of its constructor as an
-    attribute of the same name, which is how a resume notices a change of noise.
+    attribute of the same name, so that a resumed run can detect changed noise settings.
     """
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         text_column: str,
         pad_to_multiple_of: int | None,
@@ -65,7 +63,7 @@ class Collator:
         self._seed_key = make_key(seed, "collator")
         self._has_truncated = False
 
-    def __call__(self, rows: Sequence[Any]) -> Batch:
+    def __call__(self, rows: Sequence[Any]) -> Collated:
         if not len(rows):
             raise InputError("The collator got no rows.")
         whole = whole_batch(rows, Sample, len)
@@ -82,11 +80,11 @@ class Collator:
         """Another name for `token_template`, which users' collators may read."""
         return self.token_template
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> Collated:
         raise NotImplementedError
 
     def settings(self) -> Json:
-        """The arguments that shape the noise."""
+        """The constructor's arguments that affect the noise."""
         names: set[str] = set()
         for kind in type(self).__mro__:  # A constructor that forwards **options takes its parent's arguments too.
             parameters = inspect.signature(kind).parameters.values()
@@ -108,7 +106,7 @@ class Collator:
         width, multiple = longest(offsets) + num_special, self.pad_to_multiple_of or 1
         return max(min(round_up(width, multiple), self.max_length), width)
 
-    def encoder_inputs(self, source: Ragged, before: np.ndarray, after: np.ndarray) -> Batch:
+    def encoder_inputs(self, source: Ragged, before: np.ndarray, after: np.ndarray) -> Collated:
         num_special = before.shape[1] + after.shape[1]
         width = self.width(source[1], num_special)
         if width > self.max_length:
@@ -221,9 +219,8 @@ class Collator:
         if not self.token_template.languages or not isinstance(row, Mapping):
             return None
         ids = set(np.asarray(row.get("input_ids", [])).reshape(-1).tolist())
-        return row.get("language") or next(
-            (name for name, code in self.token_template.languages.items() if code in ids), None
-        )
+        found = (name for name, code in self.token_template.languages.items() if code in ids)
+        return row.get("language") or next(found, None)
 
     def _fit(self, ids: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Cut a row that is too long at its last sentence end that fits, else at a word."""

@@ -1,19 +1,17 @@
 """Next-token prediction."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows, Sample
 from ..errors import InputError
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..text.segmentation.boundaries import DOCUMENT, WORD
-from .base import Batch, Collator
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from .base import Collated, Collator
 
 
 class DataCollatorForCausalLM(Collator):
@@ -38,7 +36,7 @@ class DataCollatorForCausalLM(Collator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 1024,
         isolate_documents: bool = False,
         *,
@@ -50,7 +48,7 @@ class DataCollatorForCausalLM(Collator):
         self.isolate_documents = isolate_documents
         self.capacity = max_length
 
-    def __call__(self, rows: Sequence[Any]) -> Batch:
+    def __call__(self, rows: Sequence[Any]) -> Collated:
         batch = super().__call__(rows)
         for at, row in enumerate(rows):
             if type(row) is not Sample and _has_token_labels(row):
@@ -86,23 +84,19 @@ class DataCollatorForCausalLM(Collator):
         return slice(first, last)
 
     def enclose(self, ids: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        before = len(self.token_template.before)
-        enclosed = self._predictable(
-            np.concatenate([self.token_template.before, ids, self.token_template.after]).astype(np.int64)
-        )
-        padded = np.pad(levels, (before, len(enclosed) - len(ids) - before), constant_values=WORD)
+        before, after = self.token_template.before, self.token_template.after
+        enclosed = self._predictable(np.concatenate([before, ids, after]).astype(np.int64))
+        padded = np.pad(levels, (len(before), len(enclosed) - len(ids) - len(before)), constant_values=WORD)
         return enclosed, np.minimum(padded, DOCUMENT - 1)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> Collated:
         nothing = np.empty((len(rows), 0), np.int64)
         batch = self.encoder_inputs((rows.tokens, rows.offsets), nothing, nothing)
         width = batch["input_ids"].shape[1]
         labels = pad_rows(rows.tokens, rows.offsets, nothing, nothing, width, IGNORE_INDEX)
         if self.isolate_documents:
-            starts = rows.boundaries == DOCUMENT
-            starts[1:] |= (rows.tokens[:-1] == self.vocabulary.separator) & (
-                rows.tokens[1:] != self.vocabulary.separator
-            )
+            starts, is_end = rows.boundaries == DOCUMENT, rows.tokens == self.vocabulary.separator
+            starts[1:] |= is_end[:-1] & ~is_end[1:]
             first = pad_rows(starts.astype(np.int64), rows.offsets, nothing, nothing, width, 0).astype(bool)
             first[:, 0], columns = True, np.arange(width)
             labels[first] = IGNORE_INDEX  # The last token of one document would predict it.
@@ -118,5 +112,5 @@ class DataCollatorForCausalLM(Collator):
 
 
 def _has_token_labels(row: object) -> bool:
-    """A single number is a class, which a dataset made for another task may have."""
+    """A scalar label is a class from a dataset for another task, and is ignored."""
     return isinstance(row, Mapping) and "input_ids" in row and np.ndim(row.get("labels", 0)) > 0

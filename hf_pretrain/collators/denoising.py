@@ -1,21 +1,18 @@
-"""What all encoder-decoder objectives share."""
+"""The base class of the encoder-decoder objectives."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..text.tokenization.vocabulary import concatenate
-from .base import Batch, Collator, Ragged
+from .base import Collated, Collator, Ragged
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-TokenIds = Sequence[int] | np.ndarray
+RaggedOrRows = Ragged | list[Sequence[int] | np.ndarray]
 
 
 class DenoisingCollator(Collator):
@@ -41,7 +38,7 @@ class DenoisingCollator(Collator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 512,
         *,
         decoder_start_token_id: int | None = None,
@@ -54,7 +51,7 @@ class DenoisingCollator(Collator):
             raise InputError("The tokenizer has no end token, so a decoder could not stop. Set its eos_token.")
         self.decoder_start_token_id = decoder_start_token_id
 
-    def corrupt(self, rows: Rows) -> tuple[Ragged | list[TokenIds], Ragged | list[TokenIds]]:
+    def corrupt(self, rows: Rows) -> tuple[RaggedOrRows, RaggedOrRows]:
         """Return the sources and the targets, without special tokens. Each is a list of rows, or (tokens, offsets).
 
         Args:
@@ -63,17 +60,14 @@ class DenoisingCollator(Collator):
         """
         raise NotImplementedError
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> Collated:
         segmented = Rows(rows.tokens, rows.offsets, lambda: self.boundaries(rows), True, rows.keys)
         source, target = (side if isinstance(side, tuple) else concatenate(side) for side in self.corrupt(segmented))
         before, after = self.token_template.for_rows(len(rows), self.languages(rows))
         width = self.width(target[1], len(self.token_template))
-        # BART and both mBARTs start the decoder with the target's last token.
-        start = (
-            after[:, -1:]
-            if self.decoder_start_token_id is None
-            else np.full((len(rows), 1), self.decoder_start_token_id)
-        )
+        start = after[:, -1:]  # BART and both mBARTs start the decoder with the target's last token.
+        if self.decoder_start_token_id is not None:
+            start = np.full_like(start, self.decoder_start_token_id)
         shifted = pad_rows(*target, np.hstack([start, before]), after[:, :-1].copy(), width, self.pad_id)
         return self.encoder_inputs(source, before, after) | {
             "decoder_input_ids": torch.from_numpy(shifted),

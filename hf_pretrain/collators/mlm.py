@@ -1,19 +1,15 @@
 """Masked language modelling on whole words."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
 from ..noise.mlm import mask_rows
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..noise.spans import ngram_cdf
-from .base import Batch, Collator
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from .base import Collated, Collator
 
 
 class DataCollatorForWholeWordMLM(Collator):
@@ -26,7 +22,7 @@ class DataCollatorForWholeWordMLM(Collator):
         tokenizer: A fast `transformers` tokenizer with a mask token.
         max_length: The longest row, special tokens included.
         mlm_probability: The share of the tokens to predict. A row with any text gets at least one word.
-        max_ngram: Choose runs of 1 to `max_ngram` words. A run of n words has weight 1/n.
+        max_ngram: Choose spans of 1 to `max_ngram` words. A span of n words has weight 1/n.
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
@@ -34,7 +30,7 @@ class DataCollatorForWholeWordMLM(Collator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 512,
         mlm_probability: float = 0.15,
         *,
@@ -51,7 +47,7 @@ class DataCollatorForWholeWordMLM(Collator):
         self.mlm_probability, self.max_ngram = float(mlm_probability), max_ngram
         self._mask, self._length_cdf = self.require_mask(), ngram_cdf(max_ngram)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> Collated:
         tables = self._length_cdf, self._mask, self.vocabulary.special, self.vocabulary.ordinary
         inputs, targets = mask_rows(
             rows.tokens, rows.offsets, self.boundaries(rows), rows.keys, self.mlm_probability, *tables

@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError
@@ -13,9 +14,6 @@ from ..noise.t5 import corrupt_rows, plan
 from ..text.tokenization.vocabulary import concatenate
 from .base import Ragged
 from .denoising import DenoisingCollator
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class Denoiser(NamedTuple):
@@ -124,7 +122,7 @@ class DataCollatorForSpanCorruption(_SentinelCollator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 512,
         noise_density: float = 0.15,
         mean_span_length: float = 3.0,
@@ -159,7 +157,7 @@ class DataCollatorForUL2(_SentinelCollator):
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         max_length: int = 512,
         denoisers: Sequence[Denoiser | dict[str, Any]] = UL2_DENOISERS,
         *,

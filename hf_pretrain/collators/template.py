@@ -2,26 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..text.tokenization.vocabulary import first_id
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
 class SpecialTokenTemplate:
     """The tokenizer's template: `<s> X </s>`, `[CLS] X [SEP]`, `X </s> zh_CN`, `zh_CN X </s>`."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         probe = tokenizer.backend_tokenizer.encode("a")
         # The tokenizer pads if its last call did.
-        ids, sequences = (
-            list(itertools.compress(values, probe.attention_mask)) for values in (probe.ids, probe.sequence_ids)
-        )
+        ids = list(itertools.compress(probe.ids, probe.attention_mask))
+        sequences = itertools.compress(probe.sequence_ids, probe.attention_mask)
         text = [at for at, sequence in enumerate(sequences) if sequence is not None]
         self.before: list[int] = ids[: text[0]] if text else ids[:1]
         self.after: list[int] = ids[text[-1] + 1 :] if text else ids[1:]

@@ -1,4 +1,4 @@
-"""A run's repo on the Hub. A failed upload never costs the run its training."""
+"""A run's repo on the Hub. A failed upload never stops training."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def create_repo(repo: Repo) -> str:
-    """Returns its full name on every rank. A refusal is an error now; an outage is not, as each upload tries again."""
+    """Returns its full name on every rank. A refusal raises an error. An outage does not: each upload retries."""
 
     def create() -> str:
         try:

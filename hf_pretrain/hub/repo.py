@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from . import uploader
 
 BACKUP_FOLDER = "last-checkpoint"
@@ -35,8 +35,8 @@ class HubError(Exception):
 def backup_branch(revision: str | None) -> str:
     """The branch that holds the backups of a run that publishes to `revision`.
 
-    The Hub keeps every old version of a file until its branch is squashed, and the user's branches are not ours to
-    squash.
+    The Hub keeps every old version of a file until its branch is squashed, and we must not squash the user's
+    branches.
     """
     return f"hf-pretrain-backups-{revision or 'main'}"
 
@@ -169,8 +169,7 @@ def download_backup(address: str, folder: Path, token: str | None, only: str = "
         source = _find_backup(repo_id, uri.revision, path, token)
         snapshot_download(repo_id, revision=source, allow_patterns=f"{path}/{only}", local_dir=folder, token=token)
     except Exception as error:  # The client raises many kinds, by release and by transport.
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise InputError(f"Cannot download {address}: {reason} Check the name and HF_TOKEN.") from error
+        raise InputError(f"Cannot download {address}: {first_line(error)} Check the name and HF_TOKEN.") from error
     if not (folder / path).is_dir():
         raise InputError(f"{address} has no {path}/ folder. A run writes one when it saves with --push_to_hub.")
     return folder / path

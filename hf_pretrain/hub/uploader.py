@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ..data.workers import exit_with_parent
+from ..errors import first_line
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -103,8 +104,7 @@ def main() -> int:
         print(run(json.load(sys.stdin)))
     except Exception as error:  # Whatever it is, the parent reports it and training continues.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-        print(f"HTTP {status}: " * bool(status) + lines[0], flush=True)
+        print(f"HTTP {status}: " * bool(status) + first_line(error), flush=True)
         permanent = isinstance(error, FileNotFoundError) or type(error).__name__ == "HFValidationError"
         return REFUSED if permanent or status in (400, 401, 403, 404, 422) else 1
     return 0

@@ -1,4 +1,4 @@
-"""Whole clauses to type, and how well they were typed."""
+"""Sample whole clauses, type them, and score the candidates."""
 
 import difflib
 import re
@@ -25,7 +25,7 @@ class Clause(NamedTuple):
 
 
 def sample_clauses(datasets: Sequence[PinyinInputDataset], count: int) -> list[Clause]:
-    """Up to `count` different clauses, spread evenly over the text: Chinese characters between two marks."""
+    """Up to `count` different clauses, spread evenly over the text: Chinese characters between punctuation."""
     found: dict[str, tuple[str, PinyinInputDataset]] = {}
     for dataset in datasets:
         for text in sample_documents([dataset], characters=2_000_000):

@@ -1,4 +1,4 @@
-"""What one-off queries and sessions share: making a lattice, and ranking its texts."""
+"""Build a lattice and rank its texts, for single queries and for sessions."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ from .words import Words
 _SCRIPT_CONTEXT = 100
 
 
-class Text(NamedTuple):
+class RankedText(NamedTuple):
     text: str
     score: float
     words: list[Word]
@@ -31,7 +31,7 @@ class Decoder:
     spelling: Spelling
     literals: Literals
     user: UserDictionary
-    models_words: Words  # Those that only the neural model knows.
+    models_words: Words  # The words that only the neural model knows.
     fixed_script: Script | None
     usual_script: Script
 
@@ -44,7 +44,7 @@ class Decoder:
         near = lattice.prefix[-_SCRIPT_CONTEXT:] + lattice.suffix[:_SCRIPT_CONTEXT]
         return self.fixed_script or self._script_of(near)
 
-    def best_texts(self, lattice: Lattice, count: int) -> list[Text]:
+    def best_texts(self, lattice: Lattice, count: int) -> list[RankedText]:
         """Texts for all the keys, best first."""
         script = self.script(lattice)
         paths = lattice.best_paths(max(count, self.scorer.effort.paths if self.scorer else 0))
@@ -53,10 +53,10 @@ class Decoder:
         own = self._own_phrases(lattice)
         top = paths[0].score if paths else 0.0
         ranked = [([word], top + len(own) - at) for at, word in enumerate(own)]
-        texts: dict[str, Text] = {}
+        texts: dict[str, RankedText] = {}
         for words, score in itertools.chain(ranked, ((path.words(), path.score) for path in paths)):
             text = self.written(words, script)
-            texts.setdefault(text, Text(text, score, words))
+            texts.setdefault(text, RankedText(text, score, words))
             if len(texts) == count:
                 break
         return list(texts.values())

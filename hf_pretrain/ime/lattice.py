@@ -12,8 +12,7 @@ from .literals import Literals
 from .ngram_model import STATE_SHAPE, PinyinNgramModel, words_after
 from .paths import Arc, Node, Path, Word
 from .spelling import LONGEST, Spelling
-from .symbols import BREAK, LATIN
-from .words import START, Words, complete, extend
+from .words import BREAK, LATIN, START, Words, complete, extend
 
 MAX_KEYS = 512
 SEPARATORS = "' "
@@ -24,29 +23,16 @@ _ARCS = 48  # The arcs of a column that are kept.
 _FIRST_WORDS = 300  # Of those whose pinyin is not typed in full.
 _CAPITAL = 8.0  # In mixed input, a capital after small letters is more likely to be English.
 _FAR_FETCHED = 3.0
-_MARGIN = 12.0  # In nats. What is further behind the best of its column is dropped.
+_MARGIN = 12.0  # In nats. Arcs that are further than this behind the best of their column are dropped.
 
 _LiteralArc = tuple[Arc, np.ndarray]  # For text that is kept as typed, with the state after it.
-
-
-class _Prefixes(NamedTuple):
-    """Words that are partly typed: see `words.extend`."""
-
-    ranges: np.ndarray
-    costs: np.ndarray
+_Prefixes = tuple[np.ndarray, np.ndarray]  # Partly typed words, as ranges and costs: see `words.extend`.
 
 
 class _Column(NamedTuple):
     nodes: list[Node]
     prefixes: list[_Prefixes]  # For each table.
     literals: list[_LiteralArc]
-
-
-class _Arcs(NamedTuple):
-    """Best first."""
-
-    arcs: list[Arc]
-    states: np.ndarray
 
 
 class Letter(NamedTuple):
@@ -72,7 +58,7 @@ class Lattice:
         self._ngrams, self._spelling, self._literals = ngrams, spelling, literals
         self._tables = [table for table in tables if table.size]
         self._following = words_after(suffix)
-        nothing = _Prefixes(np.empty((0, 4), np.int64), np.empty(0))
+        nothing = np.empty((0, 4), np.int64), np.empty(0)
         self._columns = [_Column([Node([])], [nothing] * len(self._tables), [])]
         # The nodes of all columns again, as arrays.
         self._scores = np.full((MAX_KEYS + 1, _NODES), -np.inf)
@@ -82,7 +68,7 @@ class Lattice:
 
     def push(self, keys: str) -> None:
         if len(self.keys) + len(keys) > MAX_KEYS:
-            raise InputError(f"That is more than {MAX_KEYS} keys. Type and choose a shorter run first.")
+            raise InputError(f"That is more than {MAX_KEYS} keys. Type fewer keys, and choose a candidate first.")
         for key in keys:
             self.keys += key
             end = len(self.keys)
@@ -106,7 +92,7 @@ class Lattice:
         arcs, states = self._arcs(end, prefixes, self._columns[end].literals, max(count, _WORDS), margin=np.inf)
         endings = self._ngrams.score_ending(states, self._following).tolist()
         arcs = [Arc(arc.total + ending, arc.source, arc.word) for arc, ending in zip(arcs, endings, strict=True)]
-        return list(itertools.islice(Node(sorted(arcs, key=_worst_last)), count)) if arcs else []
+        return list(itertools.islice(Node(sorted(arcs, key=lambda arc: -arc.total)), count)) if arcs else []
 
     def first_words(self, end: int) -> list[Word]:
         """The words that `keys[:end]` spell, best first. Far-fetched spellings are left out."""
@@ -139,9 +125,7 @@ class Lattice:
         letters = []
         for word in words:
             if word.table is None:
-                letters += [
-                    Letter(one, word.end - len(word.text) + at, word.end, 0) for at, one in enumerate(word.text)
-                ]
+                letters += [Letter(one, at, word.end, 0) for at, one in enumerate(word.text, word.end - len(word.text))]
                 continue
             name = word.start, word.end, id(word.table), word.row
             if name not in self._letters or word.end == len(self.keys):  # The last word may be unfinished.
@@ -199,17 +183,15 @@ class Lattice:
                 ranges, costs = self._columns[start].prefixes[number]
                 if self._columns[start].nodes:
                     ranges, costs = np.concatenate([ranges, [[0, table.size, 0, start]]]), np.append(costs, 0)
-                parts.append(
-                    _Prefixes(*extend(table.offsets, table.readings, ranges, costs, syllables, syllable_costs))
-                )
+                parts.append(extend(table.offsets, table.readings, ranges, costs, syllables, syllable_costs))
             ranges, costs = map(np.concatenate, zip(*parts, strict=True))
-            result.append(_Prefixes(ranges, costs))
+            result.append((ranges, costs))
         return result
 
     def _arcs(
         self, end: int, prefixes: list[_Prefixes], literals: list[_LiteralArc], limit: int, margin: float
-    ) -> _Arcs:
-        """The best words that end here, each after every node of the column where it begins."""
+    ) -> tuple[list[Arc], np.ndarray]:
+        """Arcs for the best words that end here, from each node where they begin, and their states. Best first."""
         arcs: list[Arc] = []
         states = [np.empty((0, *STATE_SHAPE), np.int64)]
         for table, (ranges, costs) in zip(self._tables, prefixes, strict=True):
@@ -232,7 +214,7 @@ class Lattice:
         arcs += [arc for arc, _ in literals]
         states += [state[None] for _, state in literals]
         order = _best(np.array([arc.total for arc in arcs]), len(arcs), margin)
-        return _Arcs([arcs[at] for at in order.tolist()], np.concatenate(states)[order])
+        return [arcs[at] for at in order.tolist()], np.concatenate(states)[order]
 
     def _literal_arcs(self, end: int) -> Iterator[_LiteralArc]:
         if self._literals is None:
@@ -246,10 +228,8 @@ class Lattice:
                 endings = self._ngrams.score_ending(states, _words_after(symbol)).tolist()
             for node, ending in zip(nodes, endings, strict=False):
                 spaced = symbol != BREAK and self.keys[start - 1 : start] == " " and _ends_in_ascii(node)
-                yield (
-                    Arc(node.score + ending - cost, node, Word(" " * spaced + text, start, end)),
-                    _state_after(self._ngrams, symbol),
-                )
+                word = Word(" " * spaced + text, start, end)
+                yield Arc(node.score + ending - cost, node, word), _state_after(self._ngrams, symbol)
 
 
 _words_after, _state_after = functools.cache(words_after), functools.lru_cache(8)(PinyinNgramModel.state_after)
@@ -257,10 +237,6 @@ _words_after, _state_after = functools.cache(words_after), functools.lru_cache(8
 
 def _ends_in_ascii(node: Node) -> bool:
     return next(iter(node)).text[-1:].encode().isalnum()
-
-
-def _worst_last(arc: Arc) -> float:
-    return -arc.total
 
 
 def _best(scores: np.ndarray, limit: int, margin: float) -> np.ndarray:

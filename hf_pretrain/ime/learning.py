@@ -14,8 +14,7 @@ from ..text.characters import text_of
 from .dictionary import dictionary
 from .ngrams import Ngrams
 from .scripts import Script, script_of, to_simplified
-from .symbols import BREAK, cut_into_words
-from .words import Entry, Words, hashes
+from .words import BREAK, Entry, Words, cut_into_words, hashes
 
 ORDER = 3
 _MAX_CHARACTERS, _BLOCK = 20_000_000, 100_000

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..pinyin.syllables import SYLLABLES, has_vowel
-from .symbols import BREAK, LATIN, NUMBER
+from .words import BREAK, LATIN, NUMBER
 
 _WIDE = dict(zip(",.?!:;()[]<>\\", "，。？！：；（）【】《》、", strict=True))
 _PINYIN = re.compile(f"(?:{'|'.join(filter(has_vowel, sorted(SYLLABLES)))})+")

@@ -17,8 +17,7 @@ from .dictionary import dictionary
 from .learning import ORDER, Learned, Tables, learn
 from .ngrams import Ngrams, Table, log_ratio
 from .scripts import to_simplified
-from .symbols import BREAK, cut_into_words
-from .words import Words, hash_of
+from .words import BREAK, Words, cut_into_words, hash_of
 
 FILE = "ngrams.safetensors"
 _FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from ..jit import kernel, leaf
 from ..rng import subkey
 
 _DISCOUNT = 0.85
-_UNSEEN = 2.0  # Added to each context's count. People type about other things than the corpus does.
+_UNSEEN = 2.0  # Added to each context's count. Users also type about topics that the corpus lacks.
 _MAX_NGRAMS = 4_000_000  # For each order. Beyond it the rarest are left out.
 
 Table = tuple[np.ndarray, np.ndarray, np.ndarray]  # The fields of `Ngrams`: numba checks a plain tuple faster.

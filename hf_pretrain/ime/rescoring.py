@@ -6,15 +6,15 @@ what its edits gain. So a long clause is scored in short windows, and many paths
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .lattice import Lattice, Letter
 from .paths import Path
-from .scorers import Row, Scorer, Span
+from .scorers import ModelInput, Scorer, Span
 from .scripts import Script, to_script
 
-_NOT_SCORED = -3.0  # The most that an edit gains if the model was not asked about it. Most edits make a text worse.
+_NOT_SCORED = -3.0  # The most that an edit gains if the model did not score it. Most edits make a text worse.
 _CLAUSE = 24  # Longer input than this many characters gets more of the model's time, in proportion,
 _MAX_CLAUSES = 4  # up to this many times as much.
 
@@ -49,18 +49,14 @@ def _gains(lattice: Lattice, first: list[Letter], edits: list[_Edit], scorer: Sc
     # With no text on a side, the model is told that a clause ends there. Else BERT takes a short input for a title.
     prefix, suffix = lattice.prefix[-_CLAUSE:] or "，", lattice.suffix[:_CLAUSE] or "，"
     budget = scorer.effort.tokens * min(max(1, len(first) / _CLAUSE), _MAX_CLAUSES)
-    rows: set[Row] = set()
+    rows: set[ModelInput] = set()
     asked, spans = [], []
     for edit in edits:
         if not all(letter.key for letter in (*edit.letters, *first[edit.start : edit.end])):
             continue  # The model has no key for text that is kept as typed.
         before, after = prefix + text[: edit.start], text[edit.end :] + suffix
-        old, new = (
-            list(
-                scorer.questions(Span(before, "".join(one.text for one in part), tuple(one.key for one in part), after))
-            )
-            for part in (first[edit.start : edit.end], edit.letters)
-        )
+        old = list(scorer.queries(_span(before, first[edit.start : edit.end], after)))
+        new = list(scorer.queries(_span(before, edit.letters, after)))
         unseen = {row for row, _ in old + new} - rows
         if (cost := sum(row.tokens for row in unseen)) <= budget:
             rows |= unseen
@@ -69,6 +65,10 @@ def _gains(lattice: Lattice, first: list[Letter], edits: list[_Edit], scorer: Sc
             spans += [old, new]
     scores = scorer.log_probs(spans)
     return {edit: new - old for edit, old, new in zip(asked, scores[::2], scores[1::2], strict=True)}
+
+
+def _span(before: str, letters: Sequence[Letter], after: str) -> Span:
+    return Span(before, "".join(one.text for one in letters), tuple(one.key for one in letters), after)
 
 
 def _letters(lattice: Lattice, path: Path, script: Script) -> list[Letter]:

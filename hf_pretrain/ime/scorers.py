@@ -2,31 +2,29 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..pinyin.alphabet import Alphabet
 from ..pinyin.collator import DataCollatorForPinyin
 from ..pinyin.model import PinyinInputModel
 from ..pinyin.syllables import SLOTS
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
-_FLOOR = -20.0  # The least that a character scores, as one does that the model has no token for.
+_FLOOR = -20.0  # The lowest score of a character. One that has no token gets this score.
 _CACHED_ROWS = 1000
 _CAUSAL_AFTER = 3
 
 
 class Effort(NamedTuple):
-    """How much a model is asked, and how much it is believed."""
+    """The compute budget of a model, and the weight of its scores."""
 
     weight: float  # Of its log probabilities, against the lattice's.
     paths: int
     margin: float  # A path that is more nats than this behind the first is not rescored.
-    tokens: int  # The most that it reads for a clause.
+    tokens: int  # The most tokens that it reads for a clause.
     context: int  # Characters on each side.
 
 
@@ -44,9 +42,7 @@ class Span(NamedTuple):
     after: str
 
 
-class Row(NamedTuple):
-    """One input of a model."""
-
+class ModelInput(NamedTuple):
     before: str
     keys: tuple[int, ...] = ()
     chosen: str = ""
@@ -58,31 +54,31 @@ class Row(NamedTuple):
 
 
 class Scorer:
-    """Remembers its model's answers, so a row that the latest key did not change is not computed again."""
+    """Caches the model's outputs, so an input that the latest key did not change is not computed again."""
 
     effort: Effort
 
     def __init__(self) -> None:
-        self._answers: collections.OrderedDict[Row, torch.Tensor] = collections.OrderedDict()
+        self._outputs: collections.OrderedDict[ModelInput, torch.Tensor] = collections.OrderedDict()
 
-    def questions(self, span: Span) -> Iterator[tuple[Row, int]]:
-        """Rows, each with a place in its answer. The values there add up to the span's log probability."""
+    def queries(self, span: Span) -> Iterator[tuple[ModelInput, int]]:
+        """Inputs, each with an index into its output. The values there add up to the span's log probability."""
         raise NotImplementedError
 
-    def log_probs(self, spans: Sequence[list[tuple[Row, int]]]) -> list[float]:
-        """For the `questions` of each span."""
-        rows = dict.fromkeys(row for questions in spans for row, _ in questions)
-        if new := [row for row in rows if row not in self._answers]:
+    def log_probs(self, spans: Sequence[list[tuple[ModelInput, int]]]) -> list[float]:
+        """For the `queries` of each span."""
+        rows = dict.fromkeys(row for queries in spans for row, _ in queries)
+        if new := [row for row in rows if row not in self._outputs]:
             with torch.inference_mode():
-                self._answers.update(zip(new, self._answer(new).cpu(), strict=True))
-        result = [sum(float(self._answers[row][at]) for row, at in questions) for questions in spans]
+                self._outputs.update(zip(new, self._forward(new).cpu(), strict=True))
+        result = [sum(float(self._outputs[row][at]) for row, at in queries) for queries in spans]
         for row in rows:
-            self._answers.move_to_end(row)
-        while len(self._answers) > _CACHED_ROWS:
-            self._answers.popitem(last=False)
+            self._outputs.move_to_end(row)
+        while len(self._outputs) > _CACHED_ROWS:
+            self._outputs.popitem(last=False)
         return result
 
-    def _answer(self, rows: list[Row]) -> torch.Tensor:
+    def _forward(self, rows: list[ModelInput]) -> torch.Tensor:
         raise NotImplementedError
 
 
@@ -90,28 +86,28 @@ class MaskedScorer(Scorer):
     """A pinyin model or a BERT. It predicts a span a character at a time, in windows as long as its slots."""
 
     def __init__(
-        self, model: PinyinInputModel, tokenizer: "PreTrainedTokenizerBase", max_context: int, has_ngrams: bool
+        self, model: PinyinInputModel, tokenizer: PreTrainedTokenizerBase, max_context: int, has_ngrams: bool
     ) -> None:
         super().__init__()
         self._model, self._alphabet, self._collator = model, Alphabet(tokenizer), DataCollatorForPinyin(tokenizer)
         effort = _BERT if not model.from_scratch else _BESIDE_NGRAMS if has_ngrams else _WITHOUT_NGRAMS
         self.effort = effort._replace(context=min(effort.context, max_context))
 
-    def questions(self, span: Span) -> Iterator[tuple[Row, int]]:
+    def queries(self, span: Span) -> Iterator[tuple[ModelInput, int]]:
         before, text, keys, after = span
         context = self.effort.context
         for start in range(0, len(text), SLOTS):
             end, left = start + SLOTS, before + text[:start]
             left, right = left[max(len(left) - context, 0) :], (text[end:] + after)[:context]
             for at in range(start, min(end, len(text))):
-                yield Row(left, keys[start:end], text[start:at], right), self._alphabet.table[0, ord(text[at])]
+                yield ModelInput(left, keys[start:end], text[start:at], right), self._alphabet.table[0, ord(text[at])]
 
-    def _answer(self, rows: list[Row]) -> torch.Tensor:
+    def _forward(self, rows: list[ModelInput]) -> torch.Tensor:
         batch = self._collator([self._features(row) for row in rows])
         inputs = {name: torch.as_tensor(batch[name]).to(self._model.device) for name in batch.keys() - {"labels"}}
         return self._model.log_probs(**inputs).clamp(min=_FLOOR)
 
-    def _features(self, row: Row) -> dict[str, object]:
+    def _features(self, row: ModelInput) -> dict[str, object]:
         alphabet = self._alphabet
         before, after = alphabet.encode(row.before), alphabet.encode(row.after)
         return {
@@ -126,15 +122,15 @@ class MaskedScorer(Scorer):
 class CausalScorer(Scorer):
     """A causal language model, with any tokenizer. It reads the span with a little text on each side."""
 
-    def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", has_ngrams: bool) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, has_ngrams: bool) -> None:
         super().__init__()
         self.effort = _CAUSAL_BESIDE_NGRAMS if has_ngrams else _WITHOUT_NGRAMS
         self._model, self._tokenizer = model, tokenizer
 
-    def questions(self, span: Span) -> Iterator[tuple[Row, int]]:
-        yield Row(span.before[-self.effort.context :] + span.text + span.after[:_CAUSAL_AFTER]), 0
+    def queries(self, span: Span) -> Iterator[tuple[ModelInput, int]]:
+        yield ModelInput(span.before[-self.effort.context :] + span.text + span.after[:_CAUSAL_AFTER]), 0
 
-    def _answer(self, rows: list[Row]) -> torch.Tensor:
+    def _forward(self, rows: list[ModelInput]) -> torch.Tensor:
         encoded = self._tokenizer([row.before for row in rows], add_special_tokens=False)["input_ids"]
         width = max(2, *map(len, encoded))
         ids = torch.tensor([[*row, *[-100] * (width - len(row))] for row in encoded], device=self._model.device)

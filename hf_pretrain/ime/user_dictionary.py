@@ -1,4 +1,4 @@
-"""A person's own phrases, and what they have chosen, in a text file that they can edit."""
+"""The user's own and learned phrases, in a text file that they can edit."""
 
 import math
 import re

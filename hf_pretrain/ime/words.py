@@ -1,17 +1,19 @@
 """Words, sorted by reading, so that those which begin with the same syllables are one range of rows."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..jit import kernel, leaf
+from ..pinyin.readings import read
 from ..rng import subkey
-from ..text.characters import code_points, text_of
+from ..text.characters import DIGIT, HAN, LOWER, SPACE, UPPER, code_points, kinds, text_of
 
-# The columns of a prefix: a range of rows that share `DEPTH` syllables, typed from key number `START` on.
-LOW, HIGH, DEPTH, START = range(4)
+# A prefix is (low, high, depth, start): rows low to high share `depth` syllables, typed from key number `start` on.
+START = 3
+BREAK, NUMBER, LATIN = "\n", "0", "a"  # The n-grams see one of these for each break, number or foreign word.
 
 
 class Entry(NamedTuple):
@@ -73,6 +75,21 @@ class Words(NamedTuple):
             for depth in range(lengths.max(initial=0))
         ]
         return self.take(np.lexsort([self.reading_costs - self.log_probs, *columns[::-1]]))
+
+
+def cut_into_words(simplified: str, phrases: Mapping[str, list[int]]) -> Words:
+    """One row for each word of the text, in order. A word that cannot be typed has a reading of 0."""
+    points = code_points(simplified)
+    readings, starts = read(simplified, phrases)
+    kind = kinds()[points]
+    classes = [kind == HAN, kind == DIGIT, (kind == LOWER) | (kind == UPPER)]
+    symbols = np.select(classes, [points.astype(np.int64), ord(NUMBER), ord(LATIN)], ord(BREAK)).astype(np.uint32)
+    at = np.flatnonzero((kind != SPACE) | (points == ord("\n")))
+    at = at[(kind[at] == HAN) | (np.diff(symbols[at], prepend=0) != 0)]
+    is_han = kind[at] == HAN
+    begins = starts[at] | ~is_han | np.concatenate([[True], ~is_han])[:-1]
+    offsets = np.append(np.flatnonzero(begins), len(at)).astype(np.int32)
+    return Words(offsets, symbols[at], readings[at], *np.zeros((2, len(offsets) - 1), np.float32))
 
 
 @leaf

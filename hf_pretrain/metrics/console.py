@@ -1,4 +1,4 @@
-"""Lines that the user has asked to see."""
+"""Print progress lines and durations."""
 
 import logging
 

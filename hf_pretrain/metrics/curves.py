@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..errors import InputError
 from ..storage import read_json
 
@@ -48,7 +50,7 @@ def corpus_names(line: Mapping[str, object]) -> list[str]:
 
 
 def changes(history: History) -> dict[int, str]:
-    """By the last step before it: each change of the mixture, or of the corpora that are evaluated."""
+    """A label for each change of the mixture or of the evaluated corpora, keyed by the last step before it."""
     marks = {int(line["stage_start"]) - 1: f"stage {line['stage']}" for line in history if "stage_start" in line}
     evaluations = [line for line in history if "eval_loss" in line]
     for earlier, later in itertools.pairwise(evaluations):
@@ -60,8 +62,6 @@ def changes(history: History) -> dict[int, str]:
 
 def series(history: History, key: str, axis: str) -> tuple[list[float], list[float]]:
     """The points of one metric. An evaluation line has only its step, and is placed between the training lines."""
-    import numpy as np
-
     name = AXES[axis][0]
     known = {0: 0} | {line["step"]: line[name] for line in history if name in line}
     points = {line["step"]: line[key] for line in history if line.get(key) is not None}
@@ -116,8 +116,6 @@ def _styles(metric: str, history: History) -> dict[str, tuple[str, str]]:
     styles = {metric: ("training", "-"), f"eval_{metric}": ("held out", "o")}
     corpora = list(dict.fromkeys(name for line in history for name in corpus_names(line)))
     if len(corpora) > 1:
-        styles |= {
-            f"eval_{name}_{metric}": (name, marker)
-            for name, marker in zip(corpora, itertools.cycle(["s--", "^--", "D--", "v--"]))
-        }
+        for name, marker in zip(corpora, itertools.cycle(["s--", "^--", "D--", "v--"])):
+            styles[f"eval_{name}_{metric}"] = name, marker
     return styles | {f"eval_{metric}_wrong_source": ("held out, wrong source", "x:")}

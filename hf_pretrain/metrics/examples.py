@@ -1,4 +1,4 @@
-"""Rows as a person reads them: what the model is fed, and what it makes of it."""
+"""Decode a batch's rows and the model's outputs, for previews."""
 
 import contextlib
 import random
@@ -20,7 +20,7 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "no_repeat_ngram_size": 0, "max_l
 
 
 def shown(tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor, limit: int | None) -> str:
-    """A row of byte tokens may begin or end within a character, whose remains are left out."""
+    """Decoded text. A row of byte tokens may begin or end inside a character, which is then left out."""
     text = readable(tokenizer, ids.tolist(), limit)
     return re.sub(r"^(<[^<>]+>)?\ufffd+|\ufffd+$", r"\1", text)
 

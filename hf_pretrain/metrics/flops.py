@@ -1,4 +1,4 @@
-"""The arithmetic that a step needs."""
+"""Count the FLOPs of a training step."""
 
 from typing import cast
 

@@ -1,4 +1,4 @@
-"""What common GPUs can do, from the makers' data sheets."""
+"""Specifications of common GPUs, from the vendors' data sheets."""
 
 import re
 from typing import NamedTuple

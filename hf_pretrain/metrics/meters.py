@@ -1,4 +1,4 @@
-"""Meters for plain loops, under the names that the DETR and MAE training scripts made known."""
+"""Meters for plain loops, with the same names as in the DETR and MAE training scripts."""
 
 import collections
 import math
@@ -77,9 +77,8 @@ class SmoothedValue:
         return self._values()[-1]
 
     def __str__(self) -> str:
-        return self.fmt.format(
-            **{name: getattr(self, name) for name in ("median", "avg", "global_avg", "max", "value")}
-        )
+        names = "median", "avg", "global_avg", "max", "value"
+        return self.fmt.format(**{name: getattr(self, name) for name in names})
 
     def _values(self) -> list[float]:
         self._read()

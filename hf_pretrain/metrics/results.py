@@ -12,7 +12,7 @@ _METRICS = {
 
 
 def results_table(history: History, results: Mapping[str, float]) -> list[list[str]]:
-    """A header, and a row for each corpus. If `history` has an evaluation at step 0, its values stand beside them."""
+    """A header, and a row for each corpus. If `history` has an evaluation at step 0, its values are shown too."""
     before = next((line for line in history if line["step"] == 0 and "eval_loss" in line), None)
     names = corpus_names(results)
     prefixes = {name: f"eval_{name}_" for name in names} | ({"(pooled)": "eval_"} if len(names) != 1 else {})

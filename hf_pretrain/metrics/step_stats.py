@@ -1,4 +1,4 @@
-"""Count what each training step was made of, without waiting for the device."""
+"""Count each training step's tokens, rows and loss, without a device sync."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class StepTotals(NamedTuple):
     slots: float  # The same positions, padding included.
     rows: float
     labels: float
-    correct: float  # NaN if the loss does not tell.
+    correct: float  # NaN if the loss function does not count correct tokens.
     loss: float
     router_loss: float = 0.0  # Times the number of labels.
 
@@ -54,7 +54,7 @@ def field_of(totals: torch.Tensor, name: str) -> torch.Tensor:
 
 
 def read_totals(totals: Sequence[torch.Tensor]) -> list[StepTotals]:
-    """This is what makes the host wait, so callers collect several steps first."""
+    """This syncs with the device, so callers collect several steps first."""
     return [StepTotals(*values) for values in torch.stack(list(totals)).tolist()] if totals else []
 
 

@@ -1,4 +1,4 @@
-"""The noises of BART (Lewis et al., 2019, section 2.2)."""
+"""BART's noise functions (Lewis et al., 2019, section 2.2)."""
 
 from typing import NamedTuple
 

@@ -25,7 +25,7 @@ def in_range(tokens: np.ndarray, size: int) -> bool:
 def pad_rows(
     tokens: np.ndarray, offsets: np.ndarray, before: np.ndarray, after: np.ndarray, width: int, pad_value: int
 ) -> np.ndarray:
-    """Row i is `before[i]`, its tokens, `after[i]`, then `filler`; cut off at `width`."""
+    """Row i is `before[i]`, its tokens, `after[i]`, then `pad_value`; cut off at `width`."""
     out = np.empty((len(offsets) - 1, width), np.int64)
     for row in range(len(out)):
         line = out[row]

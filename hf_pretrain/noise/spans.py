@@ -26,7 +26,7 @@ def poisson_cdf(mean: float) -> np.ndarray:
 
 
 def ngram_cdf(longest: int) -> np.ndarray:
-    """Runs of 1 to `longest` words, with weight 1/n."""
+    """Spans of 1 to `longest` words, with weight 1/n."""
     return make_length_cdf([0.0, *(1 / n for n in range(1, longest + 1))])
 
 

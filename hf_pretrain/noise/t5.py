@@ -62,7 +62,7 @@ def corrupt_rows(
 
 @kernel
 def _cuts(state: np.ndarray, total: int, parts: int) -> np.ndarray:
-    """The offsets of `parts` runs, none empty, that make up `total`. Every such division is equally likely."""
+    """The offsets of `parts` segments, none empty, that make up `total`. Every such division is equally likely."""
     cuts = np.zeros(parts + 1, np.int64)
     if parts > 1:
         cuts[1:parts] = place(state, total - 1, np.ones(parts - 1, np.int64), False) + 1
@@ -83,7 +83,7 @@ def _write(
     target: np.ndarray,
     target_end: int,
 ) -> tuple[int, int, int]:
-    """Kept and hidden runs alternate, ending with a hidden one, as in the code that trained T5."""
+    """Kept and hidden spans alternate, ending with a hidden one, as in the code that trained T5."""
     kept_cuts, hidden_cuts = _cuts(state, len(ids) - hidden, spans), _cuts(state, hidden, spans)
     used = 0
     for span in range(spans):

@@ -1,9 +1,9 @@
 """A tokenizer used one character at a time, so that nothing can shift the alignment of characters and readings."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..jit import leaf
@@ -12,16 +12,13 @@ from ..text.tokenization.vocabulary import Vocabulary
 from .lexicon import USUAL, lexicon
 from .syllables import KEY_IDS, KEYS, meanings
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 DROPPED = -1
 
 
 class Alphabet:
     """`table[0, point]` is a character's token. `table[1, point]` is its token after a letter or a digit."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         vocabulary = Vocabulary.of(tokenizer)
         roles = [tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id, tokenizer.mask_token_id]
         if vocabulary.family != "wordpiece" or None in roles or vocabulary.unknown is None:
@@ -50,9 +47,7 @@ class Alphabet:
 
     def fits(self, phrases: Mapping[str, list[int]]) -> np.ndarray:
         """`[key, token]`: the weight of the reading by which the key stands for that character, or 0 if none."""
-        own = [
-            ord(one) << 16 | reading for phrase in phrases for one, reading in zip(phrase, phrases[phrase], strict=True)
-        ]
+        own = [ord(one) << 16 | key for text, keys in phrases.items() for one, key in zip(text, keys, strict=True)]
         pairs = np.concatenate([lexicon().attested, np.array(own, np.int64)])
         weights = np.concatenate([lexicon().weights, np.full(len(own), USUAL, np.uint8)])
         pairs, weights = (values[self.can_label(pairs >> 16)] for values in (pairs, weights))

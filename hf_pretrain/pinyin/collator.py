@@ -1,20 +1,18 @@
 """Pad typing samples into tensors."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from ..arithmetic import round_up
-from ..collators.base import DROPPED_COLUMNS, Batch, whole_batch
+from ..collators.base import DROPPED_COLUMNS, Collated, whole_batch
 from ..errors import InputError
-from ..interfaces import Json
+from ..interfaces import Batch, Json
 from .samples import TypingSample, TypingSamples
 from .syllables import KEYS, SLOTS
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _TEXT_FIELDS = ("prefix", "suffix", "pinyin")
 
@@ -43,7 +41,7 @@ class DataCollatorForPinyin:
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         keep_text: bool = False,
         *,
         text_column: str = "text",
@@ -57,18 +55,18 @@ class DataCollatorForPinyin:
         self.tokenizer, self.keep_text, self.pad_to_multiple_of = tokenizer, keep_text, pad_to_multiple_of
         self.pad_id: int = tokenizer.pad_token_id
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Collated:
         if not len(rows):
             raise InputError("The collator got no rows.")
         whole = whole_batch(rows, TypingSample, lambda samples: len(samples.labels))
         arrays = self._pad(rows) if whole is None else self._cut(whole)
-        batch: Batch = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        batch: Collated = {name: torch.from_numpy(values) for name, values in arrays.items()}
         return batch | {name: [_field(row, name) for row in rows] for name in _TEXT_FIELDS if self.keep_text}
 
     def settings(self) -> Json:
         return {}
 
-    def example_batch(self) -> Batch:
+    def example_batch(self) -> Collated:
         start, end = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
         row = {"input_ids": [start, end, end], "token_type_ids": [0, 0, 1], "pinyin_ids": [1], "history_slot_ids": []}
         return {name: torch.from_numpy(values) for name, values in self._pad([row | {"label": 0}]).items()}
@@ -101,27 +99,21 @@ class DataCollatorForPinyin:
             return [np.asarray(_field(row, name), np.int64).reshape(-1) for row in rows]
 
         ids, types, keys, history = map(column, ("input_ids", "token_type_ids", "pinyin_ids", "history_slot_ids"))
-        masks = [
-            np.asarray(row.get("attention_mask", np.ones_like(one))).reshape(-1) != 0
-            for row, one in zip(rows, ids, strict=True)
-        ]
+        masks = [np.ravel(row.get("attention_mask", np.ones_like(row["input_ids"]))) != 0 for row in rows]
         if any(not len(a) == len(b) == len(c) for a, b, c in zip(ids, types, masks, strict=True)):
             raise InputError("A row's input_ids, token_type_ids and attention_mask differ in length. Make them equal.")
         if max(map(len, history)) > SLOTS:
             raise InputError(f"A row has {max(map(len, history))} history_slot_ids. There are {SLOTS} slots.")
-        ids, types, masks = (
-            [one[mask] for one, mask in zip(values, masks, strict=True)] for values in (ids, types, masks)
-        )
+        ids, types = ([one[mask] for one, mask in zip(values, masks, strict=True)] for values in (ids, types))
+        labels = [int(row["labels"] if "labels" in row else _field(row, "label")) for row in rows]
         width = self._width(max(map(len, ids)))
         return {
             "input_ids": _stack(ids, width, self.pad_id),
             "token_type_ids": _stack(types, width, 0),
-            "attention_mask": _stack(masks, width, 0),
+            "attention_mask": _stack([np.ones_like(one) for one in ids], width, 0),
             "pinyin_ids": _stack(keys, max(SLOTS, *map(len, keys)), 0),
             "history_slot_ids": _stack(history, SLOTS, self.pad_id),
-            "labels": np.array(
-                [int(row["labels"] if "labels" in row else _field(row, "label")) for row in rows], np.int64
-            ),
+            "labels": np.array(labels, np.int64),
         }
 
 

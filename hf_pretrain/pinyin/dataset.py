@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError, check_ratios
@@ -17,9 +17,6 @@ from .readings import Phrases, checked_phrases
 from .samples import TypingSample, TypingSettings, draw_samples
 from .store import Part, ReadingStore
 from .syllables import SLOTS, styles
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 LENGTH_WEIGHTS = {1: 10, 2: 50, 3: 50, 4: 40, 5: 15, 6: 10, 7: 5, 8: 2}
 
@@ -50,7 +47,7 @@ class PinyinInputDataset:
     def __init__(
         self,
         data: TextInputs | TokenCorpus,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         py_style_weight: Sequence[float] = (90, 2, 1),
         length_weights: Mapping[int, float] = LENGTH_WEIGHTS,
         text_column: str = "text",

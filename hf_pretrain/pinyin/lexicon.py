@@ -4,7 +4,6 @@ import collections
 import functools
 import importlib.metadata
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,11 +98,10 @@ def _compile() -> Lexicon:
         # Phrases undercount what mostly stands alone, such as 的 read as de.
         weights[point << 16 | readings[0]] = weights[point << 16 | int(alone[point])] = USUAL
     attested, ordered = zip(*sorted(weights.items()), strict=True)
-    return Lexicon(simplified, np.array(ordered, np.uint8), alone, in_word, np.array(attested), *_trie(phrases.items()))
+    return Lexicon(simplified, np.array(ordered, np.uint8), alone, in_word, np.array(attested), *_trie(phrases))
 
 
-def _trie(phrases: Iterable[tuple[str, list[int]]]) -> tuple[np.ndarray, ...]:
-    readings = dict(phrases)
+def _trie(readings: dict[str, list[int]]) -> tuple[np.ndarray, ...]:
     nodes = sorted({phrase[:end] for phrase in readings for end in range(len(phrase) + 1)}, key=lambda p: (len(p), p))
     number = {prefix: at for at, prefix in enumerate(nodes)}
     children = np.bincount([number[prefix[:-1]] for prefix in nodes[1:]], minlength=len(nodes))

@@ -1,4 +1,4 @@
-"""A BERT that is shown the run being typed in its place in the text."""
+"""A BERT that reads the typed keys at their place in the text."""
 
 from collections.abc import Callable
 from typing import Any, Self, cast
@@ -19,7 +19,7 @@ from .lexicon import USUAL
 from .readings import Phrases, checked_phrases
 from .syllables import KEYS, MODES, SLOTS
 
-_KEY_GAIN = 50  # At a rate low enough to keep what BERT knows, new embeddings would otherwise never learn.
+_KEY_GAIN = 50  # Without it, the new embeddings would barely move at a fine-tuning learning rate.
 _MASKED_LOGIT = -1e4  # Low enough never to be chosen, and finite in fp16.
 
 
@@ -152,7 +152,7 @@ class PinyinInputModel(BertPreTrainedModel):
     def _segment_masks(
         self, ids: torch.Tensor, token_type_ids: torch.Tensor, attention_mask: torch.Tensor, pinyin_ids: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Masks of the text before the run, of the run, and of the text after it."""
+        """Masks of the text before the typed keys, of the keys, and of the text after them."""
         before = (token_type_ids == 0) & (attention_mask != 0) & (ids != getattr(self.config, "sep_token_id", -1))
         return before.long(), (pinyin_ids != 0).long(), token_type_ids * attention_mask
 
@@ -235,21 +235,20 @@ class PinyinInputModel(BertPreTrainedModel):
                 f"pinyin_ids has {pinyin_ids.shape[1]} columns. It needs one key for each of {SLOTS} slots."
             )
         chosen = history_slot_ids.ne(config.pad_token_id or 0)
-        run = torch.where(chosen, history_slot_ids, config.mask_token_id)
+        slots = torch.where(chosen, history_slot_ids, config.mask_token_id)
         before, typed, after = self._segment_masks(input_ids, token_type_ids, attention_mask, pinyin_ids)
 
         # Line up the three parts, each with its padding, and sort what is real to the front.
         real = torch.cat([before, typed, after], dim=1)
         width = longest_row or int(real.sum(1).max())
         order = real.argsort(dim=1, descending=True, stable=True)[:, :width]
-        ids = torch.cat([input_ids, run, input_ids], dim=1).gather(1, order)
+        ids = torch.cat([input_ids, slots, input_ids], dim=1).gather(1, order)
         keys = F.pad(pinyin_ids, (input_ids.shape[1],) * 2).gather(1, order)
         cursor = before.sum(1) + chosen.sum(1)
         positions = torch.arange(order.shape[1], device=ids.device).expand_as(ids)
         if self.from_scratch:
-            positions = (positions - cursor[:, None] + config.cursor_position).clamp(
-                0, config.max_position_embeddings - 1
-            )
+            positions = positions - cursor[:, None] + config.cursor_position
+            positions = positions.clamp(0, config.max_position_embeddings - 1)
         elif order.shape[1] > config.max_position_embeddings:
             raise InputError(f"A row needs {order.shape[1]} positions, more than the model has. Lower max_context.")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.formats.arrays import DiskArray
-from ..jit import kernel
+from ..jit import kernel, leaf
 from ..rng import below, choose, generator, uniform
 from ..text.characters import text_of
 from .alphabet import encode
@@ -15,19 +15,19 @@ from .syllables import KEYS, SLOTS
 
 _TRIES = 64
 _NO_PREFIX, _NO_SUFFIX = 0.1, 0.5  # People mostly type at the end of what they have written.
-_WHOLE_WORDS = 4  # How much likelier a run is for each of its ends that is a word boundary.
+_WHOLE_WORDS = 4  # How much likelier a segment is for each of its ends that is a word boundary.
 
 
 class TypingSettings(NamedTuple):
-    lengths: np.ndarray  # Cumulative weights of the run lengths 0 to 8.
+    lengths: np.ndarray  # Cumulative weights of the segment lengths 0 to 8.
     styles: np.ndarray  # Cumulative weights: in full, the initial, the first letter.
-    abbreviated_styles: np.ndarray  # The same for a run that is abbreviated throughout.
+    abbreviated_styles: np.ndarray  # The same for a segment that is abbreviated throughout.
     abbreviated_share: float
     max_context: int
 
 
 class TypingSamples(NamedTuple):
-    """A batch. `extents` has per row where the prefix, the run, the label, the suffix and what follows it begin."""
+    """A batch. `extents` has per row the starts of the prefix, segment, label and suffix, and the suffix's end."""
 
     input_ids: np.ndarray
     sizes: np.ndarray  # Per row: the tokens of type 0, and all its tokens.
@@ -104,8 +104,8 @@ def nth_label(marks: np.ndarray, counts: np.ndarray, number: int) -> int:
 
 
 @kernel
-def _place_run(state: np.ndarray, marks: np.ndarray, label: int, length: int) -> tuple[int, int]:
-    """A run of up to `length` labels around `label`, as its first character and its length."""
+def _place_segment(state: np.ndarray, marks: np.ndarray, label: int, length: int) -> tuple[int, int]:
+    """A segment of up to `length` labels around `label`, as its first character and its length."""
     first, last = label, label + 1
     while label - first < length - 1 and marks[first - 1] & READING:
         first -= 1
@@ -119,9 +119,15 @@ def _place_run(state: np.ndarray, marks: np.ndarray, label: int, length: int) ->
     return first + choose(state, weights), length
 
 
+@leaf
+def _draw_context(state: np.ndarray, empty_share: float, limit: int) -> int:
+    """How many characters to show on one side of the cursor."""
+    return 0 if uniform(state) < empty_share else min(1 + below(state, 2 * limit), limit)
+
+
 @kernel
 def reach(points: np.ndarray, start: int, step: int, limit: int) -> int:
-    """How many characters from `start` on, up to `most`, come before the document's start or end."""
+    """How many characters from `start` on, up to `limit`, come before the document's start or end."""
     count = 0
     while count < limit and points[start + count * step]:
         count += 1
@@ -139,7 +145,7 @@ def draw_samples(
     styles: np.ndarray,
     special_ids: tuple[int, int, int],
 ) -> TypingSamples:
-    """Row i is about the i-th label, unless its clause is too short for the run: then it is about another."""
+    """Row i is about the i-th label, unless its clause is too short for the segment: then another is drawn."""
     points, marks, counts, labels = text
     start, end, pad = special_ids
     count = len(indices)
@@ -155,12 +161,12 @@ def draw_samples(
         state = generator(keys[row])
         wanted = choose(state, settings.lengths)
         label = nth_label(marks, counts, indices[row])
-        first, length = _place_run(state, marks, label, wanted)
+        first, length = _place_segment(state, marks, label, wanted)
         for _ in range(_TRIES):
             if length == wanted:
                 break
             other = nth_label(marks, counts, below(state, labels))
-            other_first, other_length = _place_run(state, marks, other, wanted)
+            other_first, other_length = _place_segment(state, marks, other, wanted)
             if other_length > length:
                 label, first, length = other, other_first, other_length
 
@@ -172,12 +178,8 @@ def draw_samples(
         out.labels[row] = table[0, points[label]]
 
         last = first + length
-        before = (
-            0 if uniform(state) < _NO_PREFIX else min(1 + below(state, 2 * settings.max_context), settings.max_context)
-        )
-        after = (
-            0 if uniform(state) < _NO_SUFFIX else min(1 + below(state, 2 * settings.max_context), settings.max_context)
-        )
+        before = _draw_context(state, _NO_PREFIX, settings.max_context)
+        after = _draw_context(state, _NO_SUFFIX, settings.max_context)
         before, after = reach(points, first - 1, -1, before), reach(points, last, 1, after)
         out.extents[row] = first - before, first, label, last, last + after
         ids = out.input_ids[row]

@@ -5,11 +5,12 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import xxhash
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from ..data.corpus.token_corpus import TokenCorpus, holds_tokens
 from ..data.formats.arrays import DiskArray
@@ -25,9 +26,6 @@ from ..text.tokenization.vocabulary import Vocabulary
 from . import lexicon
 from .alphabet import Alphabet
 from .readings import read
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class ReadingStore:
     def __init__(
         self,
         data: TextInputs | TokenCorpus,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: PreTrainedTokenizerBase,
         alphabet: Alphabet,
         text_column: str,
         phrases: Mapping[str, list[int]],

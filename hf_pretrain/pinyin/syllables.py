@@ -32,7 +32,7 @@ ABBREVIATIONS = frozenset([*"abcdefghjklmnopqrstwxyz", "zh", "ch", "sh"])
 KEYS = ("", *sorted(SYLLABLES | ABBREVIATIONS))
 KEY_IDS = {key: number for number, key in enumerate(KEYS)}
 MODES = {"full": SYLLABLES - ABBREVIATIONS, "abbreviated": ABBREVIATIONS - SYLLABLES}  # Keys unique to each mode.
-SLOTS = 8  # The longest run, in characters.
+SLOTS = 8  # The most characters that are typed at once.
 
 
 def normalise(spelling: str) -> str:
