@@ -1,4 +1,4 @@
-"""How often the input method gives the right text: for whole clauses, and for short segments beside a baseline."""
+"""How often the input method gives the right text: for whole clauses, and for a few words beside a baseline."""
 
 import collections
 import heapq
@@ -22,7 +22,7 @@ _COUNTED_CHARACTERS = 20_000_000
 _QUIET_SECONDS = 2
 
 
-class _Segment(NamedTuple):
+class _TypedWords(NamedTuple):
     prefix: str
     text: str
     suffix: str
@@ -58,15 +58,15 @@ def evaluate_typing(
     for number in range(runs):  # Evenly spread over all the held-out text.
         index = int(starts[-1]) * number // runs
         source = int(np.searchsorted(starts, index, side="right")) - 1
-        samples.append(_word_segment(held_out[source], index - int(starts[source]), words=1 + number % 3))
+        samples.append(_typed_words(held_out[source], index - int(starts[source]), words=1 + number % 3))
     frequent = _frequent_characters(train)
     hits = collections.Counter[str]()
-    for segment in tqdm(samples, "Typing runs", unit=" runs", delay=_QUIET_SECONDS):
-        first_letters = [syllable[0] for syllable in segment.syllables]
-        for mode, keys in (("full", segment.syllables), ("abbreviated", first_letters)):
-            offered = input_method.candidates("".join(keys), segment.prefix, segment.suffix, max(ks))
+    for sample in tqdm(samples, "Typing runs", unit=" runs", delay=_QUIET_SECONDS):
+        first_letters = [syllable[0] for syllable in sample.syllables]
+        for mode, keys in (("full", sample.syllables), ("abbreviated", first_letters)):
+            offered = input_method.candidates("".join(keys), sample.prefix, sample.suffix, max(ks))
             for name, texts in (("", [text for text, _ in offered]), ("baseline_", _baseline(frequent, keys, max(ks)))):
-                hits.update({f"eval_{name}p_at_{k}_{mode}": int(segment.text in texts[:k]) for k in ks})
+                hits.update({f"eval_{name}p_at_{k}_{mode}": int(sample.text in texts[:k]) for k in ks})
     results = {name: count / runs for name, count in sorted(hits.items())}
 
     clauses = sample_clauses(held_out, runs)
@@ -77,7 +77,7 @@ def evaluate_typing(
     return results
 
 
-def _word_segment(dataset: PinyinInputDataset, index: int, words: int) -> _Segment:
+def _typed_words(dataset: PinyinInputDataset, index: int, words: int) -> _TypedWords:
     """From the start of the word that holds label `index`; shorter where the clause or the slots end."""
     points, marks = dataset.store.points.values, dataset.store.marks.values
     first = label = nth_label(marks, dataset.store.counts.values, index)
@@ -92,7 +92,9 @@ def _word_segment(dataset: PinyinInputDataset, index: int, words: int) -> _Segme
     last, limit = (ends or [first + SLOTS])[:words][-1], dataset.settings.max_context
     prefix = text_of(points[first - reach(points, first - 1, -1, limit) : first])
     suffix = text_of(points[last : last + reach(points, last, 1, limit)])
-    return _Segment(prefix, text_of(points[first:last]), suffix, [KEYS[mark & READING] for mark in marks[first:last]])
+    return _TypedWords(
+        prefix, text_of(points[first:last]), suffix, [KEYS[mark & READING] for mark in marks[first:last]]
+    )
 
 
 def _frequent_characters(datasets: Sequence[PinyinInputDataset]) -> dict[str, collections.Counter[str]]:

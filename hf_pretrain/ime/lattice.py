@@ -29,7 +29,7 @@ _LiteralArc = tuple[Arc, np.ndarray]  # For text that is kept as typed, with the
 _Prefixes = tuple[np.ndarray, np.ndarray]  # Partly typed words, as ranges and costs: see `words.extend`.
 
 
-class _Column(NamedTuple):
+class _KeyColumn(NamedTuple):
     nodes: list[Node]
     prefixes: list[_Prefixes]  # For each table.
     literals: list[_LiteralArc]
@@ -59,7 +59,7 @@ class Lattice:
         self._tables = [table for table in tables if table.size]
         self._following = words_after(suffix)
         nothing = np.empty((0, 4), np.int64), np.empty(0)
-        self._columns = [_Column([Node([])], [nothing] * len(self._tables), [])]
+        self._columns = [_KeyColumn([Node([])], [nothing] * len(self._tables), [])]
         # The nodes of all columns again, as arrays.
         self._scores = np.full((MAX_KEYS + 1, _NODES), -np.inf)
         self._states = np.zeros((MAX_KEYS + 1, _NODES, *STATE_SHAPE), np.int64)
@@ -153,7 +153,7 @@ class Lattice:
                     for cost, rest in self._alignments(text[1:], syllables[1:], stop, end):
                         yield meaning.cost + cost, [Letter(text[0], start, stop, meaning.key), *rest]
 
-    def _column(self, end: int) -> _Column:
+    def _column(self, end: int) -> _KeyColumn:
         prefixes, literals = self._prefixes(end, unfinished=False), list(self._literal_arcs(end))
         arcs, states = self._arcs(end, prefixes, literals, _WORDS, _MARGIN)
         by_state: dict[bytes, list[int]] = {}
@@ -163,7 +163,7 @@ class Lattice:
         nodes = [Node([arcs[at] for at in group]) for group in groups]
         self._scores[end] = [node.score for node in nodes] + [-np.inf] * (_NODES - len(nodes))
         self._states[end, : len(nodes)] = states[[group[0] for group in groups]]
-        return _Column(nodes, prefixes, literals)
+        return _KeyColumn(nodes, prefixes, literals)
 
     def _prefixes(self, end: int, unfinished: bool) -> list[_Prefixes]:
         """Extend the partly typed words of earlier columns, and the empty one, by each syllable that ends here."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..pinyin.syllables import initial
 
 
-class Layout(NamedTuple):
+class ShuangpinLayout(NamedTuple):
     initials: str  # The keys of zh, ch and sh.
     no_initial: str  # The first key of a syllable that has no initial. If empty, it is the syllable's first letter.
     finals: str  # A final of one letter is on its own key, unless it is listed.
@@ -16,22 +16,22 @@ _ZIRANMA = (
     "z=ei x=ie c=iao v=ui b=ou n=in m=ian"
 )
 LAYOUTS = {
-    "ziranma": Layout("viu", "", _ZIRANMA + " y=ing t=ve"),
-    "microsoft": Layout("viu", "o", _ZIRANMA + " ;=ing y=v v=ve"),
-    "sogou": Layout("viu", "o", _ZIRANMA + " ;=ing y=v t=ve"),
-    "xiaohe": Layout(
+    "ziranma": ShuangpinLayout("viu", "", _ZIRANMA + " y=ing t=ve"),
+    "microsoft": ShuangpinLayout("viu", "o", _ZIRANMA + " ;=ing y=v v=ve"),
+    "sogou": ShuangpinLayout("viu", "o", _ZIRANMA + " ;=ing y=v t=ve"),
+    "xiaohe": ShuangpinLayout(
         "viu",
         "",
         "q=iu w=ei r=uan,er t=ue,ve y=un o=uo p=ie s=ong,iong d=ai f=en g=eng h=ang j=an k=ing,uai l=iang,uang "
         "z=ou x=ia,ua c=ao v=ui b=in n=iao m=ian",
     ),
-    "abc": Layout(
+    "abc": ShuangpinLayout(
         "aev",
         "o",
         "q=ei w=ian r=iu,er t=iang,uang y=ing o=uo p=uan s=ong,iong d=ia,ua f=en g=eng h=ang j=an k=ao l=ai "
         "z=iao x=ie c=in,uai b=ou n=un m=ue,ve,ui",
     ),
-    "ziguang": Layout(
+    "ziguang": ShuangpinLayout(
         "uai",
         "o",
         "q=ao w=en r=an t=eng y=in,uai o=uo p=ai s=ang d=ie f=ian g=iang,uang h=ong,iong j=iu,er k=ei l=uan "
@@ -40,7 +40,7 @@ LAYOUTS = {
 }
 
 
-def key_pairs(syllable: str, layout: Layout) -> list[str]:
+def key_pairs(syllable: str, layout: ShuangpinLayout) -> list[str]:
     """The ways to type a syllable. Interjections without a vowel have none."""
     keys = {vowel: vowel for vowel in "aeiouv"}
     keys |= {final: entry[0] for entry in layout.finals.split() for final in entry[2:].split(",")}

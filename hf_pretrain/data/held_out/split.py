@@ -55,7 +55,7 @@ class Split:
         return cls(unpack(stored["held_out"]), unpack(stored["copies"]))
 
 
-class _Document(NamedTuple):
+class _TokenRange(NamedTuple):
     corpus: int
     start: int
     stop: int
@@ -83,10 +83,10 @@ def split_corpora(
         0 if done else _size(own) + (_COST - 1) * min(share, 0.1) * corpus.num_tokens
         for corpus, own, done in zip(corpora, spans, settled, strict=True)
     ]
-    taken: set[_Document] = set()
-    held: list[list[_Document]] = [[] for _ in corpora]
+    taken: set[_TokenRange] = set()
+    held: list[list[_TokenRange]] = [[] for _ in corpora]
 
-    def cost_in_own_corpus(document: _Document) -> float:
+    def cost_in_own_corpus(document: _TokenRange) -> float:
         return sum(copy.size for copy in copies[document] if copy.corpus == document.corpus) / document.size
 
     for document in sorted(copies, key=lambda one: (not settled[one.corpus], cost_in_own_corpus(one))):
@@ -119,14 +119,16 @@ class _Search:
 
     def __init__(self, blocks: Sequence[Blocks], spans: Sequence[Spans], separator: int) -> None:
         self._blocks, self._spans, self._separator = blocks, spans, separator
-        self._documents: list[_Document] = []
+        self._documents: list[_TokenRange] = []
         hashes = [np.empty(0, np.uint64)]
         for corpus, (reader, own) in enumerate(zip(blocks, spans, strict=True)):
             for start, stop in own:
                 tokens, offsets = reader.read(start, stop)
                 offsets = offsets[: ceil_div(_MAX_DOCUMENTS, len(own)) + 1]
                 hashes.append(ngram_hashes(tokens[: offsets[-1]], offsets, _NGRAM, separator))
-                self._documents += [_Document(corpus, *pair) for pair in itertools.pairwise((start + offsets).tolist())]
+                self._documents += [
+                    _TokenRange(corpus, *pair) for pair in itertools.pairwise((start + offsets).tolist())
+                ]
         count, every = len(self._documents), np.concatenate(hashes)
         self._sizes = np.array([one.size for one in self._documents], np.int64)
         self._ngrams = NgramSet(every)
@@ -137,9 +139,9 @@ class _Search:
         self._first_owners = offsets_of(np.bincount(slots[distinctive], minlength=len(self._ngrams.keys)))
         self._weights = np.bincount(self._owners, minlength=count)
 
-    def copies(self) -> dict[_Document, list[_Document]]:
+    def copies(self) -> dict[_TokenRange, list[_TokenRange]]:
         """The copies of each proposed document, except of those that are all boilerplate, quoted, or everywhere."""
-        found: dict[int, list[_Document]] = {number: [] for number in np.flatnonzero(self._weights).tolist()}
+        found: dict[int, list[_TokenRange]] = {number: [] for number in np.flatnonzero(self._weights).tolist()}
         total = sum(reader.tokens.length for reader in self._blocks)
         most = max(64, 4 * _MAX_COPIES // max(len(found), 1))
         with tqdm(desc="Finding copies", total=total, unit=" tokens", unit_scale=True, delay=2) as progress:
@@ -147,7 +149,7 @@ class _Search:
             for size, pairs in ordered_map(self._match, self._tasks() if found else (), workers):
                 progress.update(size)
                 for number, *place in pairs.tolist():
-                    copy, original = _Document(*place), self._documents[number]
+                    copy, original = _TokenRange(*place), self._documents[number]
                     inside = copy.corpus == original.corpus and original.start <= copy.start < original.stop
                     if number in found and not inside:
                         found[number].append(copy)
@@ -155,11 +157,11 @@ class _Search:
                             del found[number]
         return {self._documents[number]: copies for number, copies in found.items()}
 
-    def _tasks(self) -> Iterator[_Document]:
+    def _tasks(self) -> Iterator[_TokenRange]:
         for corpus, (reader, own) in enumerate(zip(self._blocks, self._spans, strict=True)):
-            yield from (_Document(corpus, *span) for span in reader.spans(itertools.chain(*own)))
+            yield from (_TokenRange(corpus, *span) for span in reader.spans(itertools.chain(*own)))
 
-    def _match(self, block: _Document) -> tuple[int, np.ndarray]:
+    def _match(self, block: _TokenRange) -> tuple[int, np.ndarray]:
         """The block's size, and rows of (proposed document, corpus, start, stop) for the copies in it."""
         tokens, offsets = self._blocks[block.corpus].read(block.start, block.stop)
         hashes = ngram_hashes(tokens, offsets, _NGRAM, self._separator)

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 # A path, a folder, a glob, a dataset of rows, or a list of these.
 TextInputs: TypeAlias = PathLike | Iterable[object]
-_Input: TypeAlias = Path | Iterable[object]
+_PathOrRows: TypeAlias = Path | Iterable[object]
 Document: TypeAlias = str | np.ndarray  # Text, or the ids of a row that is tokenized already.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -88,7 +88,7 @@ class Documents:
     def __init__(self, inputs: TextInputs, options: ReadOptions, selection: Selection | None = None) -> None:
         self.options = options
         selection = (selection or Selection())._replace(legacy=options.legacy)
-        self.sources: list[_Input] = []
+        self.sources: list[_PathOrRows] = []
         for item in inputs if isinstance(inputs, list | tuple) else [inputs]:
             if isinstance(item, dict):
                 raise InputError("Got a dict, or a dataset with splits. Pass one dataset, such as dataset['train'].")
@@ -266,11 +266,11 @@ def _checked(value: object) -> Document | BrokenRecord:
     return "" if value.isspace() else value
 
 
-def _name(source: _Input) -> str:
+def _name(source: _PathOrRows) -> str:
     return str(source) if isinstance(source, Path | NamedInput) else f"a {type(source).__name__}"
 
 
-def _signature(source: _Input) -> object:
+def _signature(source: _PathOrRows) -> object:
     if isinstance(source, Path):
         status = source.stat()
         return [str(source.resolve()), status.st_size, status.st_mtime_ns]
