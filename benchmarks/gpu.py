@@ -21,7 +21,7 @@ import transformers as tf
 
 import hf_pretrain as hp
 from hf_pretrain.metrics.flops import FlopCounter
-from hf_pretrain.metrics.gpus import peak_tflops
+from hf_pretrain.metrics.gpus import gpu_of
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
 from hf_pretrain.runner.settings.arguments import SHAPES, Shape
 
@@ -261,7 +261,7 @@ def main() -> int:
     jobs = [(workload, contender) for workload in workloads for contender in contenders(workload, on_gpu)]
     results = measure_all(jobs, time.monotonic() + args.seconds, on_gpu)
 
-    peak = args.peak_tflops or peak_tflops(torch.device("cuda" if on_gpu else "cpu"))
+    peak = args.peak_tflops or getattr(gpu_of(torch.device("cuda" if on_gpu else "cpu")), "tflops", None)
     device = f"{torch.cuda.get_device_name()}, bf16" if on_gpu else "CPU, fp32, compiled by Dynamo alone"
     rows = (
         [f"{one.name}, {one.rows} x {one.length}", who.name, *cells(result, results[one, Contender("Stock")], peak)]

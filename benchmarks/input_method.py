@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 from transformers.utils import logging
 
 import hf_pretrain as hp
-from hf_pretrain.ime.clauses import Clause, clause_scores, sample_clauses, type_clause
+from hf_pretrain.ime.evaluation import Clause, clause_scores, sample_clauses, type_clause
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
 

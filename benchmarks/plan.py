@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from hf_pretrain.metrics.gpus import peak_tflops
+from hf_pretrain.metrics.gpus import gpu_of
 from hf_pretrain.runner.corpora import python_documentation
 
 from .bench import clock, in_new_process, table, tolerate_mock_gpu
@@ -38,7 +38,7 @@ def measure(name: str, steps: int) -> list[str]:
         file.flush()
         window = range(WARMUP_STEPS, WARMUP_STEPS + steps)
         done = run_steps(WORKLOADS[name], "ours", window, timed(), text=Path(file.name))
-    seconds, peak = (marks[1] - marks[0]) / steps, peak_tflops(torch.device("cuda"))
+    seconds, peak = (marks[1] - marks[0]) / steps, getattr(gpu_of(torch.device("cuda")), "tflops", None)
     mfus = [f"{done.own_flops / (seconds * peak * 1e12):.1%}", f"{done.planned_mfu:.1%}"] if peak else ["-", "-"]
     sizes = (f"{size / 1e9:.1f}" for size in (torch.cuda.max_memory_reserved(), done.planned_bytes))
     return [name, done.batch, f"{1e3 * seconds:.1f}", *mfus, *sizes]

@@ -73,6 +73,7 @@ def _measure(run: Run, text: Path, common: str) -> Result:
 
     class Timed(hp.Recipe):
         def train(self, model, collator, train, held_out, final_metrics=dict):  # type: ignore[no-untyped-def]
+            self.plan_run(model, collator, train)
             results.append(_train(self.args, run, model, collator, train, held_out))
 
     flags = f"--model_size tiny --max_tokens {run.rows * ROW} --seed {run.seed} --eval_strategy no {common} {run.flags}"

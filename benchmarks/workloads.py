@@ -20,9 +20,9 @@ from hf_pretrain.metrics.flops import FlopCounter
 from hf_pretrain.metrics.step_stats import StepTotals, count_batch
 from hf_pretrain.modeling.facts import is_causal
 from hf_pretrain.runner.planning.estimate import RunEstimate
+from hf_pretrain.runner.planning.machines import machine_for
 from hf_pretrain.training.plan import RunPlan
 from hf_pretrain.training.run import TrainingRun
-from hf_pretrain.runner.planning.machines import machine_for
 
 from .bench import QUIET
 
@@ -94,7 +94,10 @@ def run_steps(
         run, args, seen = recipe.plan_run(model, collator, stream), recipe.args, []
         machine = machine_for(args)
         plan = RunPlan.of(args, machine.topology, None, None)
-        estimate, batch = RunEstimate(model, args, machine, plan, stream, collator), (plan.micro_batch, plan.accumulation)
+        estimate, batch = (
+            RunEstimate(model, args, machine, plan, stream, collator),
+            (plan.micro_batch, plan.accumulation),
+        )
         planned, flops = (estimate.memory, estimate.mfu), _flops_of(model)
         with contextlib.suppress(_Done), contextlib.ExitStack() as stack:
             trainer = _trainer(contender, model, args, collator, stream, run)

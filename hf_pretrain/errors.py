@@ -1,9 +1,5 @@
 """The one exception for a user's mistake."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
-
 
 class InputError(ValueError):
     """A file, flag or argument cannot be used. The message says what is wrong and how to fix it.
@@ -28,11 +24,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-@contextlib.contextmanager
-def exit_on_input_error() -> Iterator[None]:
-    """Turn an `InputError` into one line on stderr and exit status 2."""
-    try:
-        yield
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(2) from None
+def explain_remote_code(name: str, error: Exception) -> None:
+    if "trust_remote_code" in str(error):
+        message = f"{name} needs Python code from its own repo. If you trust it, add --trust_remote_code."
+        raise InputError(message) from error

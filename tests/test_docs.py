@@ -10,9 +10,8 @@ from transformers import AutoTokenizer
 
 from hf_pretrain import RecipeArguments
 from hf_pretrain.cli import build_parser
-from .launching import parse_settings
 
-from .launching import ROOT
+from .launching import ROOT, parse_settings
 from .parts import documents, from_hub, write_jsonl
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -24,7 +24,7 @@ MEMBERS = {
     "PinyinNgramModel": "from_datasets from_pretrained save_pretrained",
     "PretrainTrainer": "stopped_by",
     "Recipe": "sources validation_sources collator_options load_tokenizer load_model load_windows load_texts streams "
-    "train evaluate start_loop log finish_loop",
+    "plan_run train evaluate start_loop log finish_loop",
     "ResumableLoop": "loss totals metrics interval every evaluate log stopped_by",
     "Sample": "key boundaries",
     "SampleStream": "seek passes",

@@ -8,7 +8,7 @@ from ..compat.stock_trainer import TrainerHooks
 from ..errors import InputError
 from ..interfaces import Json
 from ..metrics.smoothed import SmoothedMetrics
-from .base import AttachedCallback
+from .base import AttachedCallback, stored_state
 
 
 class SmoothedMetricsCallback(AttachedCallback, ExportableState):
@@ -31,9 +31,9 @@ class SmoothedMetricsCallback(AttachedCallback, ExportableState):
         self.metrics: SmoothedMetrics | None = None
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        stored = self.stored_state(state)
+        stored = stored_state(self, state)
         if self.run is not None:
             self.metrics = self.run.metrics
             return
@@ -46,15 +46,11 @@ class SmoothedMetricsCallback(AttachedCallback, ExportableState):
 
         TrainerHooks.of(self.trainer).before_log = add_metrics
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.run is None and self.metrics is not None:
             self.metrics.add_step(state.global_step, self.stock_stats)
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.metrics is not None:
             self.metrics.restart_clock()
 

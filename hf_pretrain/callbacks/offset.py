@@ -14,13 +14,13 @@ from ..checkpointing.position import DataPosition, epoch_length, steps_for
 from ..checkpointing.weights import has_whole_weights, load_weights
 from ..compat.columns import ModelColumnsOnly
 from ..compat.modules import model_of
-from ..compat.stock_trainer import TrainerHooks, isolate_loader_seed, replace_dataset
+from ..compat.stock_trainer import TrainerHooks, replace_dataset
 from ..data.sampling.stream import SampleStream
 from ..distributed.collectives import check_one_job
 from ..distributed.topology import Topology
 from ..errors import InputError
 from ..interfaces import Json
-from .base import AttachedCallback
+from .base import AttachedCallback, stored_state
 
 
 class CheckpointOffsetCallback(AttachedCallback, ExportableState):
@@ -42,9 +42,7 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         self.skip_samples, self.accept_data_change = skip_samples, accept_data_change
         self.position: DataPosition | None = None
 
-    def on_init_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.run is not None:
             return
         trainer = self.trainer
@@ -79,7 +77,7 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         stream, loader = _stream_of(self.trainer), cast(DataLoader[object], kwargs["train_dataloader"])
-        stored = stored_position(self.stored_state(state).get("position"), state.global_step)
+        stored = stored_position(stored_state(self, state).get("position"), state.global_step)
         batch = Topology.of(args).global_batch(args)
         _check_arguments(args, state.max_steps * batch, None if self.run else len(cast(Sized, loader.dataset)))
         if state.global_step:
@@ -93,11 +91,8 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         self.position = DataPosition(stream, self.trainer.data_collator, batch, state.max_steps, samples)
         self.position.start(state.global_step, stored, self.skip_samples, self.accept_data_change)
         replace_dataset(loader, self.position.stream.sliced(self.position.samples, state.max_steps * batch))
-        isolate_loader_seed(loader)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         position = self.position
         assert position is not None
         if self.run is None:
@@ -110,11 +105,9 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
             control.should_evaluate |= args.eval_strategy == "epoch"
             control.should_save |= args.save_strategy == "epoch"
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         # The Trainer refreshes this only for a checkpoint, and the card needs it even if there was none.
-        self.stored_state(state).update(self.state())
+        stored_state(self, state).update(self.state())
 
     def state(self) -> Json:
         return {"args": {}, "attributes": {}, "position": self.position and self.position.state()}

@@ -12,10 +12,11 @@ from ..compat.stock_trainer import TrainerHooks
 from ..data.held_out.rows import HeldOutStream
 from ..data.sampling.sample import with_key
 from ..interfaces import Batch, HasNoiseSettings, MapDataset, tokenizer_of
-from ..metrics.console import show
-from ..metrics.examples import describe_row, model_outputs, shown, undisturbed
-from ..metrics.trackers import reports_to
+from ..metrics.examples import describe_row, model_outputs, shown
+from ..metrics.meters import show
+from ..modeling.probing import probing
 from .base import AttachedCallback
+from .trackers import reports_to
 
 _SHOWN_CHARACTERS = 400
 
@@ -36,7 +37,7 @@ class PreviewCallback(AttachedCallback):
         self._wants_batch = False
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self._wants_batch = True
         if self.run is None:
@@ -86,7 +87,7 @@ class PreviewCallback(AttachedCallback):
         model, collator, device = uncompiled(model_of(trainer)), trainer.data_collator, trainer.args.device
         if isinstance(collator, HasNoiseSettings) and getattr(row, "key", None) is None:
             row = with_key(row, index)
-        with undisturbed(model, device):
+        with probing(model, device, training=False), torch.no_grad():
             batch = loader.collate_fn([row])
             outputs = model_outputs(model, {k: v.to(device) for k, v in batch.items() if torch.is_tensor(v)})
         texts = describe_row(collator, tokenizer, batch, 0, _SHOWN_CHARACTERS)

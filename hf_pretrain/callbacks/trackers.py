@@ -1,12 +1,13 @@
-"""Keep one wandb run and one MLflow run across a Trainer's restarts."""
+"""Keep one wandb run and one MLflow run across the restarts of a Trainer or a loop."""
 
+import importlib
 import os
 
+from accelerate import Accelerator
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
 from ..interfaces import Json
-from ..metrics.trackers import active_runs, mlflow_has_run, reports_to, wandb_project
 from .base import stored_state
 
 
@@ -18,9 +19,9 @@ class TrackerRunsCallback(TrainerCallback, ExportableState):
         self._variables: list[str] = []
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self.runs = stored_state(type(self).__name__, state).get("runs", {})
+        self.runs = stored_state(self, state).get("runs", {})
         if not state.is_world_process_zero:
             return
         if reports_to(args, "wandb") and "wandb" in self.runs:
@@ -35,17 +36,53 @@ class TrackerRunsCallback(TrainerCallback, ExportableState):
             os.environ.update({name: wanted[name] for name in self._variables})
 
     def on_epoch_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         """The trackers have started their runs by now."""
         self.on_train_end(args, state, control)
         self.runs |= active_runs(args)
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         while self._variables:
             os.environ.pop(self._variables.pop(), None)
 
     def state(self) -> Json:
         return {"args": {}, "attributes": {}, "runs": self.runs}
+
+
+def start_trackers(accelerator: Accelerator, args: TrainingArguments, runs: dict[str, str]) -> dict[str, str]:
+    """Start Accelerate's trackers, in the stored `runs` if there are any. Returns the ids to store."""
+    if not accelerator.log_with or accelerator.trackers:
+        return runs
+    options = {"wandb": {"name": args.run_name, "id": runs.get("wandb"), "resume": "allow"}}
+    if reports_to(args, "mlflow") and "mlflow" in runs and mlflow_has_run(runs["mlflow"]):
+        options["mlflow"] = {"run_id": runs["mlflow"]}
+    accelerator.init_trackers(wandb_project(), init_kwargs=options)
+    return runs | active_runs(args)
+
+
+def reports_to(args: TrainingArguments, tracker: str) -> bool:
+    return tracker in (args.report_to or [])
+
+
+def wandb_project() -> str:
+    return os.environ.get("WANDB_PROJECT", "huggingface")
+
+
+def active_runs(args: TrainingArguments) -> dict[str, str]:
+    runs = {}
+    if reports_to(args, "wandb") and (run := importlib.import_module("wandb").run):
+        runs["wandb"] = run.id
+    if reports_to(args, "mlflow") and (run := importlib.import_module("mlflow").active_run()):
+        runs["mlflow"] = run.info.run_id
+    return runs
+
+
+def mlflow_has_run(run_id: str) -> bool:
+    """A new machine may have a new, empty store."""
+    import mlflow
+
+    try:
+        return mlflow.get_run(run_id).info.lifecycle_stage == "active"
+    except mlflow.MlflowException:
+        return False

@@ -19,23 +19,16 @@ from .stored_tensors import read_tensors
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Ours of any format, or the stock Trainer's. It is read once, and migrated as it is read.
-
-    Attributes:
-        package_version: The hf_pretrain that wrote it. None if that is not recorded.
-        identity: What a resume must not change: see `identity.py`.
-        position: None if the run did not read a `SampleStream`.
-        metrics: The state of its `SmoothedMetrics`.
-    """
+    """Ours of any format, or the stock Trainer's. It is read once, and migrated as it is read."""
 
     path: Path
     step: int
-    package_version: str | None
+    package_version: str | None  # The hf_pretrain that wrote it. None if that is not recorded.
     layout: CheckpointLayout
-    identity: dict[str, str]
+    identity: dict[str, str]  # What a resume must not change: see `identity.py`.
     metadata: CheckpointMetadata
-    position: StoredPosition | None
-    metrics: Json
+    position: StoredPosition | None  # None if the run did not read a `SampleStream`.
+    metrics: Json  # The state of its `SmoothedMetrics`.
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = True) -> Self:

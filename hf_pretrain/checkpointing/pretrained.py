@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from ..errors import InputError
+from ..errors import explain_remote_code
 from ..interfaces import ModelLoader
-from ..modeling.adapters import ADAPTER_CONFIG
 from ..modeling.facts import wants_hub_kernels
+from ..modeling.lora import ADAPTER_CONFIG
 from ..storage import read_json
 from .manifest import SETTINGS, read_settings
 from .stored_tensors import SHARDS
@@ -18,16 +18,12 @@ from .weights import load_weights
 
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     is_bare_adapter = Path(name, ADAPTER_CONFIG).exists() and not Path(name, "config.json").exists()
+    source = _base_of(Path(name)) if is_bare_adapter else name
     try:
-        return AutoConfig.from_pretrained(
-            _base_of(Path(name)) if is_bare_adapter else name, trust_remote_code=trust_remote_code
-        )
+        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise InputError(
-            f"{name} needs Python code from its own repo. If you trust it, add --trust_remote_code."
-        ) from error
+        explain_remote_code(name, error)
+        raise
 
 
 def load_pretrained(
@@ -36,33 +32,22 @@ def load_pretrained(
     """The model in fp32, and the names of the weights that it did not find. An adapter is merged into its base."""
     folder = Path(name)
     if (folder / SHARDS).is_dir() and not (folder / ADAPTER_CONFIG).exists():
-        model = (
-            loader(config)
-            if issubclass(loader, PreTrainedModel)
-            else loader.from_config(config, dtype=torch.float32, **options)
-        )
+        is_auto = not issubclass(loader, PreTrainedModel)
+        model = loader.from_config(config, dtype=torch.float32, **options) if is_auto else loader(config)
         load_weights(model, folder, torch.device("cpu"))
         return model, set()
     if not (folder / ADAPTER_CONFIG).exists():
-        model, report = loader.from_pretrained(
-            name,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            use_kernels=wants_hub_kernels(),
-            **options,
-        )
+        options = options | {"config": config, "dtype": torch.float32, "use_kernels": wants_hub_kernels()}
+        model, report = loader.from_pretrained(name, output_loading_info=True, **options)
         return model, set(report["missing_keys"])
 
     from peft import PeftConfig, get_peft_model
 
-    rows = config.get_text_config().vocab_size
-    base = _base_of(folder)
-    config.get_text_config().vocab_size = (
-        load_config(base, options.get("trust_remote_code", False)).get_text_config().vocab_size
-    )
+    text, base = config.get_text_config(), _base_of(folder)
+    base_config = load_config(base, options.get("trust_remote_code", False))
+    rows, text.vocab_size = text.vocab_size, base_config.get_text_config().vocab_size
     model, missing = load_pretrained(loader, base, config, options)
-    if rows != config.get_text_config().vocab_size:
+    if rows != text.vocab_size:
         model.resize_token_embeddings(rows, mean_resizing=False)  # The adapter has the new rows.
     settings = PeftConfig.from_pretrained(name)
     settings.base_model_name_or_path = None

@@ -1,6 +1,7 @@
 """Make a checkpoint appear whole or not at all, and delete old ones."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import shutil
@@ -11,6 +12,7 @@ from .. import __version__
 from ..compat.trainer import STAGING
 from ..distributed.collectives import on_all, on_main, rank, world_size
 from ..errors import InputError
+from ..hub.backup import Backup
 from ..interfaces import Json
 from ..storage import checksum, digest, explain_write_errors, is_visible, remove, sync, write_json
 from .manifest import FORMAT_VERSION, MANIFEST, DamagedCheckpoint, check_files, checkpoints_in, read_manifest
@@ -18,6 +20,37 @@ from .manifest import FORMAT_VERSION, MANIFEST, DamagedCheckpoint, check_files, 
 logger = logging.getLogger(__name__)
 
 _SHARED_WAIT_SECONDS = 30
+
+
+@dataclasses.dataclass
+class CheckpointManager:
+    """Saves a run's checkpoints, backs them up to the Hub, and deletes old ones. Every rank makes the same calls."""
+
+    folder: Path
+    limit: int | None  # How many checkpoints to keep. None keeps all.
+    facts: Json  # What each manifest says about the run.
+    keep_steps: Collection[int | None]  # These are never deleted.
+    backup: Backup | None  # Only rank 0 has one.
+    best_step: int | None = None
+
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None = None) -> None:
+        checkpoint = save_checkpoint(self.folder, step, write, self.facts)
+        logger.info("Saved %s.", checkpoint)
+        self.best_step = best_step
+        if self.backup is not None:
+            self.backup.submit(checkpoint)
+        if rank() == 0:
+            self._rotate()
+
+    def wait_for_backup(self, give_up: Callable[[], bool]) -> None:
+        backup, self.backup = self.backup, None
+        if backup is not None:
+            backup.wait(give_up)
+            self._rotate()
+
+    def _rotate(self) -> None:
+        keep = {f"checkpoint-{step}" for step in (*self.keep_steps, self.best_step)}
+        rotate(self.folder, self.limit, keep | (self.backup.in_use() if self.backup else set()))
 
 
 def check_shared(new: Path, output_dir: Path) -> None:

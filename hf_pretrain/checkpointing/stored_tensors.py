@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from ..errors import InputError
-from ..modeling.adapters import ADAPTER_WEIGHTS
+from ..modeling.lora import ADAPTER_WEIGHTS
 
 SHARDS = "shards"
 

@@ -19,8 +19,8 @@ from transformers import PreTrainedModel
 from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import ModelLoader
-from ..modeling.adapters import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, merged_copy, write_adapter
 from ..modeling.facts import config_of, original_class
+from ..modeling.lora import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, merged_copy, write_adapter
 from ..modeling.tensors import (
     assign,
     assign_from_main,

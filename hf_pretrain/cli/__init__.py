@@ -6,15 +6,16 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import get_args
 
 from .. import __version__
-from ..errors import exit_on_input_error
+from ..errors import InputError
 from ..text.display import tolerate_any_console
 from ..text.reading.records import DocumentUnit, FileFormat, Quoting
 
 OBJECTIVES = ("bart", "span", "ul2", "mlm", "causal", "pinyin")
+_FILES = "Text files, folders or globs."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,8 +27,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with exit_on_input_error():
-            importlib.import_module(f".{args.command}", __name__).run(args)
+        importlib.import_module(f".{args.command}", __name__).run(args)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
@@ -42,98 +45,87 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, help: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+    def command(name: str, help: str, inputs: str | None = None) -> Callable[..., object]:
+        """Returns the function that adds a flag. A command that reads text describes its `inputs`."""
+        own = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        if inputs:
+            _add_text_flags(own, inputs)
+        return own.add_argument
 
-    prepare = command("prepare", "Turn text into a memory-mapped corpus.")
-    _add_text_flags(prepare)
-    _add_tokenizer_flag(prepare, required=True)
-    prepare.add_argument("--output", "--output_dir", required=True, metavar="DIR", help="The corpus's folder.")
-    prepare.add_argument(
-        "--shard", metavar="I/N", help="Make part I of N, counting from 0. The parts open as one corpus."
-    )
-    prepare.add_argument("--num_workers", type=_positive, help="The number of processes. By default one per core.")
-    prepare.add_argument("--deduplicate", action="store_true", help="Keep only the first of identical documents.")
-    prepare.add_argument("--overwrite", action="store_true", help="Replace a corpus that was made from something else.")
-    prepare.add_argument(
-        "--add_unknown_characters", action="store_true", help="Add the characters that the tokenizer lacks."
-    )
+    add = command("prepare", "Turn text into a memory-mapped corpus.", _FILES)
+    add("--tokenizer", "--tokenizer_name", required=True, metavar="NAME", help="A Hub id or a folder.")
+    add("--output", "--output_dir", required=True, metavar="DIR", help="The corpus's folder.")
+    add("--shard", metavar="I/N", help="Make part I of N, counting from 0. The parts open as one corpus.")
+    add("--num_workers", type=_positive, help="The number of processes. By default one per core.")
+    add("--deduplicate", action="store_true", help="Keep only the first of identical documents.")
+    add("--overwrite", action="store_true", help="Replace a corpus that was made from something else.")
+    add("--add_unknown_characters", action="store_true", help="Add the characters that the tokenizer lacks.")
 
-    tokenizer = command("tokenizer", "Train a byte BPE, or a character-level Chinese WordPiece.")
-    _add_text_flags(tokenizer)
-    tokenizer.add_argument("--output", "--output_dir", required=True, metavar="DIR", help="The tokenizer's folder.")
-    tokenizer.add_argument(
-        "--kind", choices=("auto", "bpe", "wordpiece"), default="auto", help="auto: wordpiece for Chinese."
-    )
-    tokenizer.add_argument("--vocab_size", type=_positive, default=32000, help="The maximum number of tokens.")
-    tokenizer.add_argument("--sentinels", action="store_true", help="Include the tokens that T5 and UL2 need.")
+    add = command("tokenizer", "Train a byte BPE, or a character-level Chinese WordPiece.", _FILES)
+    add("--output", "--output_dir", required=True, metavar="DIR", help="The tokenizer's folder.")
+    add("--kind", choices=("auto", "bpe", "wordpiece"), default="auto", help="auto: wordpiece for Chinese.")
+    add("--vocab_size", type=_positive, default=32000, help="The maximum number of tokens.")
+    add("--sentinels", action="store_true", help="Include the tokens that T5 and UL2 need.")
 
-    inspect = command("inspect", "Report on a corpus or token file: counts, duplicates, garbled text, lengths.")
-    inspect.add_argument("paths", nargs="+", metavar="PATH")
-    _add_tokenizer_flag(inspect, required=False)
-    inspect.add_argument("--dtype", help="The dtype of bare token files: uint16, int32 or uint32.")
-    inspect.add_argument("--samples", type=int, default=3, help="How many documents to show.")
-    inspect.add_argument("--verify", action="store_true", help="Read every byte: check the digests, and report on all.")
+    add = command("inspect", "Report on a corpus or token file: counts, duplicates, garbled text, lengths.")
+    add("paths", nargs="+", metavar="PATH")
+    add("--tokenizer", "--tokenizer_name", metavar="NAME", help="A Hub id or a folder.")
+    add("--dtype", help="The dtype of bare token files: uint16, int32 or uint32.")
+    add("--samples", type=int, default=3, help="How many documents to show.")
+    add("--verify", action="store_true", help="Read every byte: check the digests, and report on all.")
 
-    preview = command("preview", "Show a text with the inputs and labels that an objective makes from it.")
-    _add_text_flags(preview, "A text, or text files.")
-    _add_tokenizer_flag(preview, required=False)
-    preview.add_argument("--objective", choices=(*OBJECTIVES, "all"), default="bart")
-    preview.add_argument(
+    add = command("preview", "Show the inputs and labels that an objective makes of a text.", "A text, or text files.")
+    add("--tokenizer", "--tokenizer_name", metavar="NAME", help="A Hub id or a folder.")
+    add("--objective", choices=(*OBJECTIVES, "all"), default="bart")
+    add(
         "--preset",
         choices=("paper", "fairseq", "mbart", "fengshen"),
         default="paper",
-        help="The noise settings, for --objective bart.",
+        help="The noise, for --objective bart.",
     )
-    preview.add_argument("--max_length", type=_positive, default=128, help="The longest row, special tokens included.")
-    preview.add_argument("--samples", type=int, default=3, help="How many documents to show.")
-    preview.add_argument("--seed", type=int, default=0)
+    add("--max_length", type=_positive, default=128, help="The longest row, special tokens included.")
+    add("--samples", type=int, default=3, help="How many documents to show.")
+    add("--seed", type=int, default=0)
 
-    report = command("report", "Draw and compare runs, finished or not.")
-    report.add_argument("runs", nargs="+", metavar="RUN", help="A run's output_dir.")
-    report.add_argument("--by", choices=("step", "tokens", "time"), default="step", help="The x axis.")
-    report.add_argument("--output", default="report.png", metavar="FILE", help="A .png, .svg or .pdf.")
+    add = command("report", "Draw and compare runs, finished or not.")
+    add("runs", nargs="+", metavar="RUN", help="A run's output_dir.")
+    add("--by", choices=("step", "tokens", "time"), default="step", help="The x axis.")
+    add("--output", default="report.png", metavar="FILE", help="A .png, .svg or .pdf.")
 
-    push = command("push", "Publish a model with its card. The token comes from HF_TOKEN or `hf auth login`.")
-    push.add_argument("folder", metavar="DIR", help="A finished run, or one of its checkpoints.")
-    push.add_argument("repo", metavar="REPO", help="owner/name")
-    push.add_argument(
+    add = command("push", "Publish a model with its card. The token comes from HF_TOKEN or `hf auth login`.")
+    add("folder", metavar="DIR", help="A finished run, or one of its checkpoints.")
+    add("repo", metavar="REPO", help="owner/name")
+    add(
         "--hub_private_repo", "--private", action="store_true", default=None, help="Make the repo private if it is new."
     )
-    push.add_argument("--hub_revision", help="The branch to push to.")
-    push.add_argument(
-        "--hub_timeout", type=float, default=600, help="The time limit in seconds. One second per megabyte is added."
-    )
+    add("--hub_revision", help="The branch to push to.")
+    add("--hub_timeout", type=float, default=600, help="The time limit in seconds. One second per megabyte is added.")
 
-    generate = command("generate", "Try a trained model: continue a text, or fill its masks.")
-    generate.add_argument("model", metavar="MODEL", help="A run's folder, a checkpoint or a Hub id.")
-    generate.add_argument("text", metavar="TEXT", help="A prompt, a text with [MASK] in it, or pinyin.")
-    generate.add_argument("--max_new_tokens", type=_positive, default=64, help="Generate at most this many tokens.")
-    generate.add_argument(
-        "--temperature", type=float, default=0, help="Above 0, sample. By default take the best token."
-    )
-    generate.add_argument("--seed", type=int, default=0, help="The seed of the sampling.")
-    generate.add_argument(
-        "--trust_remote_code", action="store_true", help="Allow the model's repo to run its own code."
-    )
+    add = command("generate", "Try a trained model: continue a text, or fill its masks.")
+    add("model", metavar="MODEL", help="A run's folder, a checkpoint or a Hub id.")
+    add("text", metavar="TEXT", help="A prompt, a text with [MASK] in it, or pinyin.")
+    add("--max_new_tokens", type=_positive, default=64, help="Generate at most this many tokens.")
+    add("--temperature", type=float, default=0, help="Above 0, sample. By default take the best token.")
+    add("--seed", type=int, default=0, help="The seed of the sampling.")
+    add("--trust_remote_code", action="store_true", help="Allow the model's repo to run its own code.")
 
-    ime = command("ime", "Type pinyin, and choose from numbered candidates.")
-    ime.add_argument("model", metavar="MODEL", help="A pinyin model, or a Chinese BERT.")
-    ime.add_argument("--candidates", type=_positive, default=9, help="How many candidates to show.")
-    ime.add_argument("--rescorer", metavar="MODEL", help="A Chinese BERT or a causal model, to rank MODEL's words.")
+    add = command("ime", "Type pinyin, and choose from numbered candidates.")
+    add("model", metavar="MODEL", help="A pinyin model, or a Chinese BERT.")
+    add("--candidates", type=_positive, default=9, help="How many candidates to show.")
+    add("--rescorer", metavar="MODEL", help="A Chinese BERT or a causal model, to rank MODEL's words.")
     scripts = ("context", "simplified", "traditional")
-    ime.add_argument("--script", choices=scripts, default="context", help="context: that of the text so far.")
-    ime.add_argument("--fuzzy", action="store_true", help="Treat the usual pairs of sounds alike, such as z and zh.")
-    ime.add_argument("--fuzzy_pairs", metavar="PAIRS", help="Only these pairs, as in z/zh,in/ing.")
-    ime.add_argument("--typos", action="store_true", help="Allow swapped and neighbouring keys.")
-    ime.add_argument("--shuangpin", metavar="LAYOUT", help="xiaohe, ziranma, microsoft, sogou, abc or ziguang.")
-    ime.add_argument("--user_dictionary", metavar="FILE", help="Your own phrases. What you choose is added to it.")
+    add("--script", choices=scripts, default="context", help="context: that of the text so far.")
+    add("--fuzzy", action="store_true", help="Treat the usual pairs of sounds alike, such as z and zh.")
+    add("--fuzzy_pairs", metavar="PAIRS", help="Only these pairs, as in z/zh,in/ing.")
+    add("--typos", action="store_true", help="Allow swapped and neighbouring keys.")
+    add("--shuangpin", metavar="LAYOUT", help="xiaohe, ziranma, microsoft, sogou, abc or ziguang.")
+    add("--user_dictionary", metavar="FILE", help="Your own phrases. What you choose is added to it.")
 
     command("env", "Print what a bug report needs.")
     return parser
 
 
-def _add_text_flags(parser: argparse.ArgumentParser, inputs: str = "Text files, folders or globs.") -> None:
+def _add_text_flags(parser: argparse.ArgumentParser, inputs: str) -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help=inputs)
     add = parser.add_argument_group("reading text").add_argument
     add("--dataset_name", help="A dataset on the Hub, which is streamed.")
@@ -145,24 +137,14 @@ def _add_text_flags(parser: argparse.ArgumentParser, inputs: str = "Text files, 
         nargs="+",
         default=["text"],
         metavar="NAME",
-        help="The field with the text. a.b is a nested one, and several are joined.",
+        help="The text. a.b is nested; several are joined.",
     )
     add("--encoding", help="The files' encoding. By default detected for each file.")
     add("--document_unit", choices=get_args(DocumentUnit), default="line", help="What one document of a .txt file is.")
     add("--document_separator", nargs="+", metavar="MARK", help="Marks, such as </s>, at which documents end.")
-    add(
-        "--file_format",
-        choices=get_args(FileFormat),
-        default="auto",
-        help="Read every file in this format, whatever it looks like.",
-    )
+    add("--file_format", choices=get_args(FileFormat), default="auto", help="Read every file in this format.")
     add("--delimiter", help="The delimiter of CSV files. By default detected from the header.")
-    add(
-        "--quoting",
-        choices=get_args(Quoting),
-        default="auto",
-        help="Whether quotes enclose CSV cells (excel) or are text (none).",
-    )
+    add("--quoting", choices=get_args(Quoting), default="auto", help="Quotes enclose CSV cells (excel), or are text.")
     add("--skip_broken", action="store_true", help="Count and leave out records that cannot be read.")
 
 
@@ -173,12 +155,6 @@ def _split_inputs_from_columns(args: argparse.Namespace) -> None:
         paths = (at for at, word in enumerate(words) if at and (os.path.exists(word) or glob.glob(word)))
         first = next(paths, len(words) if args.dataset_name else 1)
         args.text_column, args.inputs = words[:first], words[first:]
-
-
-def _add_tokenizer_flag(parser: argparse.ArgumentParser, required: bool) -> None:
-    parser.add_argument(
-        "--tokenizer", "--tokenizer_name", required=required, metavar="NAME", help="A Hub id or a folder."
-    )
 
 
 def _positive(word: str) -> int:

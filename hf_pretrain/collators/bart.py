@@ -68,14 +68,8 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(
-            tokenizer,
-            max_length,
-            decoder_start_token_id=decoder_start_token_id,
-            text_column=text_column,
-            pad_to_multiple_of=pad_to_multiple_of,
-            seed=seed,
-        )
+        shared: dict[str, Any] = {"text_column": text_column, "pad_to_multiple_of": pad_to_multiple_of, "seed": seed}
+        super().__init__(tokenizer, max_length, decoder_start_token_id=decoder_start_token_id, **shared)
         ratios = {
             "mask_ratio": float(mask_ratio),
             "random_ratio": float(random_ratio),

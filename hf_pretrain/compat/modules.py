@@ -1,7 +1,7 @@
-"""What PyTorch and transformers record about a module or a tensor, and do not make public."""
+"""What PyTorch and transformers record about a module or a tensor, and do not make public, or have renamed."""
 
 import torch
-from transformers import PreTrainedConfig, Trainer
+from transformers import PreTrainedConfig, Trainer, TrainingArguments
 
 
 def model_of(trainer: Trainer) -> torch.nn.Module:
@@ -49,3 +49,15 @@ def varlen_causal_attention(
     """PyTorch's FlashAttention on sequences that lie end to end. Its public `varlen_attn` has no dropout."""
     kernel = torch.ops.aten._flash_attention_forward
     return kernel(query, key, value, offsets, offsets, longest, longest, dropout, True, False, scale=scale)[0]
+
+
+def checkpoint_activations(model: torch.nn.Module, args: TrainingArguments) -> None:
+    """If `args` ask for it. transformers 5.18 has only the older name; 5.27 has both."""
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if getattr(args, name):
+        enable_activation_checkpointing(model, getattr(args, f"{name}_kwargs"))
+
+
+def enable_activation_checkpointing(model: torch.nn.Module, options: dict[str, object] | None = None) -> None:
+    name = "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
+    getattr(model, f"{name}_enable")(options)

@@ -1,9 +1,11 @@
-"""Hooks into a stock Trainer, for the public callbacks. `PretrainTrainer` needs none of this."""
+"""Find a stock Trainer, which hands itself to no callback, and hook into it. `PretrainTrainer` needs none of this."""
 
 import functools
+import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any, Self
 from unittest import mock
 
@@ -11,22 +13,12 @@ import torch
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..errors import InputError
 from ..interfaces import Batch
 
 
 class TrainerHooks:
-    """Wraps a Trainer's methods, once. A callback then sets the hooks that it needs, as often as it likes.
-
-    Attributes:
-        before_train: Gets the checkpoint that `train()` will resume from. `on_train_begin` comes too late to change
-            the number of steps.
-        planned_samples: The run's length, if it is given in epochs.
-        train_dataset: Gives the dataset for the training loader. The Trainer's own attribute stays the user's.
-        after_fetch: Gets the seconds that a step's batches took to arrive.
-        after_micro_batch: By name. Each gets a micro-batch and its loss.
-        before_log: May add keys. Those added in `on_log` would reach neither `log_history` nor the trackers.
-        load_weights: Loads a checkpoint's weights, or returns False to leave that to the Trainer.
-    """
+    """Wraps a Trainer's methods, once. A callback then sets the hooks that it needs, as often as it likes."""
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
@@ -35,13 +27,14 @@ class TrainerHooks:
         return vars(trainer)["_hf_pretrain_hooks"]
 
     def __init__(self, trainer: Trainer) -> None:
+        # Gets the checkpoint to resume from. `on_train_begin` comes too late to change the number of steps.
         self.before_train: Callable[[Path | None], None] = lambda checkpoint: None
-        self.planned_samples: float | None = None
-        self.train_dataset: Callable[[], object] = lambda: trainer.train_dataset
-        self.after_fetch: Callable[[float], None] = lambda seconds: None
-        self.after_micro_batch: dict[str, Callable[[Batch, torch.Tensor], None]] = {}
-        self.before_log: Callable[[dict[str, float]], None] = lambda logs: None
-        self.load_weights: Callable[[Path], bool] = lambda checkpoint: False
+        self.planned_samples: float | None = None  # The run's length, if it is given in epochs.
+        self.train_dataset: Callable[[], object] = lambda: trainer.train_dataset  # For the training loader only.
+        self.after_fetch: Callable[[float], None] = lambda seconds: None  # Gets the wait for a step's batches.
+        self.after_micro_batch: dict[str, Callable[[Batch, torch.Tensor], None]] = {}  # Each gets it, and its loss.
+        self.before_log: Callable[[dict[str, float]], None] = lambda logs: None  # `on_log` is too late to add keys.
+        self.load_weights: Callable[[Path], bool] = lambda checkpoint: False  # False leaves it to the Trainer.
         self._trainer = trainer
         wrappers: dict[str, Callable[..., object]] = {
             "train": self._train,
@@ -97,10 +90,39 @@ class TrainerHooks:
 
 
 def replace_dataset(loader: object, dataset: object) -> None:
-    """The Trainer makes its loader before a callback learns where the run resumes."""
-    vars(getattr(loader, "base_dataloader", loader))["dataset"] = dataset
+    """The Trainer makes its loader before a callback learns where the run resumes.
+
+    The loader also gets a generator of its own: a seed drawn from the global one would shift dropout after a resume.
+    """
+    vars(getattr(loader, "base_dataloader", loader)).update(dataset=dataset, generator=torch.Generator())
 
 
-def isolate_loader_seed(loader: object) -> None:
-    """A loader draws a seed from the global generator when it starts, which after a resume would shift dropout."""
-    vars(getattr(loader, "base_dataloader", loader))["generator"] = torch.Generator()
+def _trainer_frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainer):
+            yield frame
+
+
+def calling_trainer() -> Trainer:
+    """The Trainer whose method is running."""
+    for frame in _trainer_frames():
+        return frame.f_locals["self"]
+    raise InputError("This callback works only inside a transformers.Trainer: pass it as callbacks=[...].")
+
+
+def model_in_training() -> torch.nn.Module | None:
+    """The calling Trainer's model, if there is a Trainer."""
+    return next((frame.f_locals["self"].model for frame in _trainer_frames()), None)
+
+
+def count_shifted_labels(labels: torch.Tensor, count: torch.Tensor | int | None) -> None:
+    """Make the calling Trainer leave each row's first label out of `count`, now and from now on.
+
+    It does so by itself for most causal models, but not for those with no `loss_type`, such as GPT-2.
+    """
+    frames = list(_trainer_frames())
+    if frames and isinstance(count, torch.Tensor) and not (trainer := frames[0].f_locals["self"])._loss_shifts_labels:
+        trainer._loss_shifts_labels = True
+        step = next((frame.f_locals["batch_samples"] for frame in frames if "batch_samples" in frame.f_locals), None)
+        count.copy_(trainer._get_num_items_in_batch(step or [{"labels": labels}], count.device))

@@ -12,17 +12,11 @@ _NAMES = {"single": "one process", "ddp": "DDP", "fsdp1": "FSDP1", "fsdp2": "FSD
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """Use it to divide data. Use `rank()` and `world_size()` only to divide other work, such as writing files.
+    """Use it to divide data. Use `rank()` and `world_size()` only to divide other work, such as writing files."""
 
-    Attributes:
-        backend: One of single, ddp, fsdp1, fsdp2, and zero0 to zero3 (DeepSpeed).
-        data_rank: Which part of a global batch this process reads.
-        data_size: How many parts a global batch has.
-    """
-
-    backend: str
-    data_rank: int
-    data_size: int
+    backend: str  # One of single, ddp, fsdp1, fsdp2, and zero0 to zero3 (DeepSpeed).
+    data_rank: int  # Which part of a global batch this process reads.
+    data_size: int  # How many parts a global batch has.
 
     @classmethod
     def of(cls, args: TrainingArguments, planned_devices: int | None = None) -> Self:

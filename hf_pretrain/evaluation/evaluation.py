@@ -22,12 +22,7 @@ _SORTED_BATCHES = 32
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """What an evaluator works with. Scores do not depend on the batch size, the number of ranks or the step.
-
-    Attributes:
-        before_batch: May raise, on all ranks, to end the evaluation.
-        on_batch: Reports progress through the held-out rows.
-    """
+    """What an evaluator works with. Scores do not depend on the batch size, the number of ranks or the step."""
 
     loss_computer: LossComputer
     collator: CollateFn
@@ -35,8 +30,8 @@ class Evaluation:
     topology: Topology
     device: torch.device
     batch_size: int
-    before_batch: Callable[[], None]
-    on_batch: Callable[[], object]
+    before_batch: Callable[[], None]  # May raise, on all ranks, to end the evaluation.
+    on_batch: Callable[[], object]  # Reports progress through the held-out rows.
 
     @property
     def model(self) -> torch.nn.Module:

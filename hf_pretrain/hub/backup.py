@@ -1,10 +1,12 @@
-"""Upload checkpoints in the background."""
+"""A run's uploads: its checkpoints in the background, and its final model. A failed upload never stops training."""
 
 import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from ..distributed.collectives import on_main
+from ..errors import InputError
 from .repo import BACKUP_FOLDER, POLL_SECONDS, HubError, Repo
 
 logger = logging.getLogger(__name__)
@@ -31,12 +33,7 @@ class Backup:
             return {checkpoint.name for checkpoint in self._queue}
 
     def wait(self, give_up: Callable[[], bool] | None = None) -> bool:
-        """Wait until no upload is pending. Returns False if `give_up` cut that short.
-
-        Args:
-            give_up: Polled several times a second. Once it returns True, the running upload is ended and the waiting
-                ones are dropped.
-        """
+        """Wait until no upload is pending. Once `give_up` returns True, cancel them all and return False."""
         with self._changed:
             while self._queue and not (give_up is not None and give_up()):
                 self._changed.wait(POLL_SECONDS)
@@ -68,3 +65,29 @@ class Backup:
             self.repo.back_up(checkpoint, path_in_repo, self._cancelled.is_set)
         logger.info("Backed up %s to %s.", checkpoint.name, self.repo.name)
         self.repo.squash_backups(f"Back up {checkpoint.name}", self._cancelled.is_set)
+
+
+def create_repo(repo: Repo) -> str:
+    """Returns its full name on every rank. A refusal raises an error. An outage does not: each upload retries."""
+
+    def create() -> str:
+        try:
+            return repo.create()
+        except HubError as error:
+            if error.refused:
+                raise InputError(f"{error} Check --hub_model_id, and that HF_TOKEN may write to it.") from error
+            logger.warning("%s Training goes on, and each upload will try again.", error)
+            return repo.name
+
+    return on_main(create)
+
+
+def publish(repo: Repo, folder: Path, message: str | None, give_up: Callable[[], bool]) -> str | None:
+    """Upload the final model. Returns its address, or None after a failure, which is logged."""
+    try:
+        address = repo.publish(folder, message, give_up)
+    except HubError as error:
+        logger.error("%s The model is safe in %s: publish it later with `hf-pretrain push`.", error, folder)
+        return None
+    logger.info("Published %s", address)
+    return address

@@ -10,8 +10,8 @@ from huggingface_hub import ModelCardData
 from tokenizers import Tokenizer
 
 from ..interfaces import HasNoiseSettings, Json
-from ..metrics.curves import PER_CORPUS, corpus_names, draw, read_history
-from ..metrics.results import results_table
+from ..metrics.curves import corpus_names, draw, read_history
+from ..metrics.results import pooled_results, results_table
 from ..storage import atomic, digest, read_json, write_json
 from ..text.display import printable
 
@@ -90,15 +90,10 @@ def write_card(
     if getattr(args, "use_peft", False):
         settings |= {name: getattr(args, name) for name in ("lora_r", "lora_alpha", "lora_dropout")}
     settings |= collator.settings() if isinstance(collator, HasNoiseSettings) else {}
-    scores = {name.removeprefix("eval_"): value for name, value in results.items()}
-    scores = {name: value for name, value in scores.items() if not name.endswith(("runtime", "per_second"))}
-    corpora = corpus_names(results)
-    scores = {
-        k: v for k, v in scores.items() if not any(k == f"{name}_{key}" for name in corpora for key in PER_CORPUS)
-    }
+    scores = {name.removeprefix("eval_"): value for name, value in pooled_results(results).items()}
     lines += _table("Training", facts) + _stages(position.mixture["history"] if position else [])
     lines += _table("Results on held-out text", scores)
-    if corpora:
+    if corpus_names(results):
         lines += _markdown(results_table(history, results))
     overlap = saved.metadata.corpora.get("overlap", {})
     shares = {name: f"{share:.1%}" for name, share in overlap.items()}
@@ -126,11 +121,8 @@ def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, s
     if architecture == "PinyinInputModel":
         return None, _TYPE
     vocabulary = (folder / "tokenizer.json").read_text(encoding="utf-8") if (folder / "tokenizer.json").exists() else ""
-    before, after = (
-        ("今天天气很", "。")
-        if all(f'"{character}"' in vocabulary for character in "今天气很") and "WordPiece" in vocabulary
-        else ("The weather is ", " today.")
-    )
+    is_chinese = all(f'"{character}"' in vocabulary for character in "今天气很") and "WordPiece" in vocabulary
+    before, after = ("今天天气很", "。") if is_chinese else ("The weather is ", " today.")
     masked = f'f"{before}{{tokenizer.mask_token}}{after}"'
     if architecture.endswith("ForMaskedLM"):
         return "fill-mask", _LOAD.format(auto="AutoModelForMaskedLM", text=masked, options="") + _FILL
@@ -139,9 +131,8 @@ def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, s
         return None, _LOAD.format(auto="AutoModelForSeq2SeqLM", text=text, options="") + _GENERATE
     # A start token belongs in a prompt. An end token, which BERT's template adds too, does not.
     options = ", add_special_tokens=False" if _ends_texts(vocabulary) else ""
-    return "text-generation", _LOAD.format(
-        auto="AutoModelForCausalLM", text=f'"{before.strip()}"', options=options
-    ) + _GENERATE
+    load = _LOAD.format(auto="AutoModelForCausalLM", text=f'"{before.strip()}"', options=options)
+    return "text-generation", load + _GENERATE
 
 
 def _ends_texts(tokenizer_json: str) -> bool:

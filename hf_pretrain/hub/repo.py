@@ -60,15 +60,9 @@ class Repo:
 
     def back_up(self, checkpoint: Path, path_in_repo: str, give_up: Callable[[], bool] | None = None) -> None:
         """One commit replaces the whole folder, so the Hub never holds half a checkpoint."""
-        job = {
-            "task": "back_up",
-            "folder": str(checkpoint),
-            "branch": backup_branch(self.revision),
-            "path_in_repo": path_in_repo,
-            "message": f"Back up {checkpoint.name}",
-        }
-        seconds = self._time_for(list(checkpoint.rglob("*")))
-        self._run(f"Uploading {checkpoint.name} to {self.name}", job, seconds, give_up)
+        job = {"task": "back_up", "folder": str(checkpoint), "message": f"Back up {checkpoint.name}"}
+        job |= {"branch": backup_branch(self.revision), "path_in_repo": path_in_repo}
+        self._run(f"Uploading {checkpoint.name} to {self.name}", job, self._time_for([*checkpoint.rglob("*")]), give_up)
 
     def squash_backups(self, message: str, give_up: Callable[[], bool] | None = None) -> None:
         """Leave one commit on the backup branch, which frees the storage of the files that were replaced."""
@@ -78,12 +72,8 @@ class Repo:
     def publish(self, folder: Path, message: str | None, give_up: Callable[[], bool] | None = None) -> str:
         """Upload the model, the tokenizer and the card. Returns the repo's address."""
         files = sorted({path for pattern in _PUBLISHED.split() for path in folder.glob(pattern)})
-        job = {
-            "task": "publish",
-            "folder": str(folder),
-            "files": [path.relative_to(folder).as_posix() for path in files],
-            "message": message or "Upload model",
-        }
+        names = [path.relative_to(folder).as_posix() for path in files]
+        job = {"task": "publish", "folder": str(folder), "files": names, "message": message or "Upload model"}
         return self._run(f"Publishing to {self.name}", job, self._time_for(files), give_up)
 
     def _time_for(self, paths: list[Path]) -> float:

@@ -1,6 +1,6 @@
 """One attempt at one upload, in a separate process, because a stalled thread cannot be killed.
 
-The job comes as JSON on standard input, so that no token shows in the process list.
+`Repo` sends the job as JSON on standard input, so that no token shows in the process list.
 """
 
 import json
@@ -9,10 +9,11 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING
 
 from ..data.workers import exit_with_parent
 from ..errors import first_line
+from ..interfaces import Json
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -22,22 +23,7 @@ REFUSED = 3
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-class Job(TypedDict, total=False):
-    """The fields of `Repo`, and those that the task needs."""
-
-    task: Literal["create", "back_up", "squash", "publish"]
-    name: str
-    token: str | None
-    private: bool | None
-    revision: str | None
-    message: str
-    folder: str
-    files: list[str]
-    branch: str
-    path_in_repo: str
-
-
-def run(job: Job) -> str:
+def run(job: Json) -> str:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -60,7 +46,7 @@ def run(job: Job) -> str:
     return url.repo_id
 
 
-def _back_up(api: "HfApi", repo_id: str, job: Job) -> None:
+def _back_up(api: "HfApi", repo_id: str, job: Json) -> None:
     """`upload_folder` would split a folder of many files over several commits."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
     from huggingface_hub.errors import RevisionNotFoundError
@@ -85,7 +71,7 @@ def _back_up(api: "HfApi", repo_id: str, job: Job) -> None:
     api.create_commit(repo_id, operations, commit_message=job["message"], revision=branch, parent_commit=head)
 
 
-def _publish(api: "HfApi", repo_id: str, job: Job) -> None:
+def _publish(api: "HfApi", repo_id: str, job: Json) -> None:
     from huggingface_hub import CommitOperationAdd
 
     contents: dict[str, Path | bytes] = {name: Path(job["folder"], name) for name in job["files"]}

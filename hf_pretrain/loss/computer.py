@@ -3,19 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
 from ..device_batch import DeviceBatch, on_host
 from ..distributed.collectives import gather
 from ..interfaces import Batch
-from ..modeling.facts import class_name, config_of, is_causal, output_head, without_adapters
+from ..modeling.facts import class_name, config_of, is_causal, output_head, router_coefficient, without_adapters
 from ..modeling.inputs import model_inputs
 from ..modeling.probing import probing
 from ..modeling.tensors import reshard
 from .cross_entropy import Score, Targets, score_hidden, score_logits, shifted
 from .head_probe import HeadTransform, measure_head, probe_batch
-from .routers import router_coefficient
 
 logger = logging.getLogger(__name__)
 
@@ -105,17 +105,12 @@ class LossComputer:
         if self._attached or self._head is None:
             yield
             return
-        attributes = vars(self._head)
-        own_forward = attributes.get("forward")
-        attributes["forward"], self._attached = self._head_forward, True
-        try:
-            with self.model.register_forward_hook(self._return_loss, prepend=True):
-                yield
-        finally:
-            del attributes["forward"]
-            if own_forward is not None:
-                attributes["forward"] = own_forward
-            self._attached = False
+        with (
+            mock.patch.object(self._head, "forward", self._head_forward),
+            mock.patch.object(self, "_attached", True),
+            self.model.register_forward_hook(self._return_loss, prepend=True),
+        ):
+            yield
 
     def _gives_own_loss(self, head: torch.nn.Linear, batch: Batch) -> bool:
         inputs = model_inputs(self._base, self.model, batch, causal=self.causal)
@@ -125,13 +120,10 @@ class LossComputer:
         balance = self.router_coefficient * own["aux_loss"] if own.get("aux_loss") is not None else 0
         self._head, self._transform = head, transform
         score = self(self.model, batch)
-        exact = own["logits"].dtype == head.weight.dtype == torch.float32 and not torch.is_autocast_enabled(
-            score.loss.device.type
-        )
-        tolerance = 1e-4 if exact and score.loss.device.type == "cpu" else 1e-2
-        return bool(
-            torch.isclose(score.loss.float() / len(score.labels), (own["loss"] - balance).float(), rtol=tolerance)
-        )
+        exact = own["logits"].dtype == head.weight.dtype == torch.float32 and score.loss.device.type == "cpu"
+        tolerance = 1e-4 if exact and not torch.is_autocast_enabled("cpu") else 1e-2
+        mean = score.loss.float() / len(score.labels)
+        return bool(torch.isclose(mean, (own["loss"] - balance).float(), rtol=tolerance))
 
     @torch.compiler.disable
     def _head_forward(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..compat.stack import count_shifted_labels, model_in_training
+from ..compat.stock_trainer import count_shifted_labels, model_in_training
 from ..device_batch import to_device
 from ..errors import InputError
+from ..modeling.facts import router_coefficient
 from ..noise.padding import IGNORE_INDEX
 from .fused import ChunkLoss, fused_loss
-from .routers import router_coefficient
 
 # Logits held at once. A CPU wants them near its cache; a GPU wants few, large launches.
 CHUNK_ELEMENTS = {"cpu": 1 << 23, "other": 1 << 27}

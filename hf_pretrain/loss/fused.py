@@ -28,11 +28,7 @@ _failed_devices: set[str] = set()
 
 @functools.cache
 def fused_loss(
-    device: torch.device,
-    dtype: torch.dtype,
-    shape: tuple[int, int],
-    has_bias: bool,
-    cap: float | None,
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, int], has_bias: bool, cap: float | None
 ) -> LossFunction | None:
     """The compiled function for logits of this `shape`, or of fewer rows. None where it is not available.
 

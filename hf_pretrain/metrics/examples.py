@@ -1,11 +1,7 @@
 """Decode a batch's rows and the model's outputs, for previews."""
 
-import contextlib
-import random
 import re
-from collections.abc import Iterator
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -55,20 +51,6 @@ def model_outputs(model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tenso
         return {"source": prompt[0], "target": rest, "output": output[0, cut:]}
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     return {"output": model(**inputs).logits.argmax(-1)[labels != IGNORE_INDEX]}
-
-
-@contextlib.contextmanager
-def undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """Run the model for evaluation, and leave its mode and all random states as they were."""
-    python_state, numpy_state, was_training = random.getstate(), np.random.get_state(), model.training
-    try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            model.eval()
-            yield
-    finally:
-        model.train(was_training)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _source(batch: Batch, row: int) -> torch.Tensor:

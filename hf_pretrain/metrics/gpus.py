@@ -48,7 +48,3 @@ def model_of(name: str) -> str | None:
 
 def gpu_of(device: torch.device) -> Gpu | None:
     return GPUS.get(model_of(torch.cuda.get_device_name(device)) or "") if device.type == "cuda" else None
-
-
-def peak_tflops(device: torch.device) -> float | None:
-    return gpu.tflops if (gpu := gpu_of(device)) else None

@@ -1,15 +1,18 @@
-"""Meters for plain loops, with the same names as in the DETR and MAE training scripts."""
+"""Progress lines, and meters for plain loops with the same names as in the DETR and MAE training scripts."""
 
 import collections
+import logging
 import math
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
-from ..distributed.collectives import gather
-from .console import duration, show
+from tqdm.auto import tqdm
 
+from ..distributed.collectives import gather, rank
+
+logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 
@@ -150,3 +153,18 @@ class MetricLogger:
 
     def __str__(self) -> str:
         return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+
+def show(text: str) -> None:
+    """On the main process: through the log if one is set up, as in a recipe, and else printed."""
+    if rank() != 0:
+        return
+    if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
+        logger.info("%s", text)
+    else:
+        tqdm.write(text)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

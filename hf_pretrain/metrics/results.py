@@ -34,3 +34,10 @@ def as_columns(rows: list[list[str]]) -> str:
         "  ".join(["", *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)), name])
         for name, *cells in rows
     )
+
+
+def pooled_results(line: Mapping[str, float]) -> dict[str, float]:
+    """An evaluation's results, without its timings and those of single corpora."""
+    own = {f"eval_{name}_{metric}" for name in corpus_names(line) for metric in _METRICS}
+    names = (name for name in line if name.startswith("eval_") and not name.endswith(("runtime", "per_second")))
+    return {name: line[name] for name in names if name not in own}

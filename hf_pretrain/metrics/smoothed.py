@@ -16,7 +16,7 @@ from ..distributed.collectives import gather, rank
 from ..distributed.topology import Topology
 from ..interfaces import Json
 from .flops import FlopCounter
-from .gpus import peak_tflops
+from .gpus import gpu_of
 from .step_stats import StepStats, StepTotals, read_totals
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,8 @@ class SmoothedMetrics:
     def __init__(
         self, model: torch.nn.Module, args: TrainingArguments, window: int, tflops: float | None, stored: Json
     ) -> None:
-        self.args, self.window, self._tflops = args, window, tflops or peak_tflops(args.device)
+        self.args, self.window, gpu = args, window, gpu_of(args.device)
+        self._tflops = tflops or (gpu.tflops if gpu else None)
         self.totals: dict[str, float] = {"loss": 0, "labels": 0, "tokens": 0, "seconds": 0} | stored.get("totals", {})
         self._count_flops = FlopCounter(model)
         self._steps = collections.deque((StepTotals(**step) for step in stored.get("steps", [])), window)
@@ -68,11 +69,9 @@ class SmoothedMetrics:
 
     def state(self) -> Json:
         self._read()
-        return {
-            "steps": [step._asdict() for step in self._steps],
-            "totals": self.totals.copy(),
-            "since_line": [self._loss_since_line, self._steps_since_line],
-        }
+        since_line = [self._loss_since_line, self._steps_since_line]
+        steps = [step._asdict() for step in self._steps]
+        return {"steps": steps, "totals": self.totals.copy(), "since_line": since_line}
 
     def _read(self) -> None:
         steps = read_totals([totals for _, totals, _ in self._unread])
@@ -119,11 +118,9 @@ class SmoothedMetrics:
 
     def _speed(self, steps_left: int) -> dict[str, float]:
         """The slowest rank sets the pace, and the fullest one runs out of memory."""
-        mine = (
-            sum(timing.seconds for _, timing in self._timed),
-            sum(timing.data_seconds for _, timing in self._timed),
-            peak_memory(self.args.device),
-        )
+        timings = [timing for _, timing in self._timed]
+        memory = peak_memory(self.args.device)
+        mine = sum(one.seconds for one in timings), sum(one.data_seconds for one in timings), memory
         seconds, data_seconds, memory = map(max, zip(*gather(mine), strict=True))
         if not seconds:
             return {}

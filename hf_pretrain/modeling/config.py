@@ -61,10 +61,8 @@ def fit_to_tokenizer(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBas
 
     A config needs valid ids to build a model. `token_ids.py` sets the final ones, once there is a collator.
     """
-    start, end = (
-        first_id(tokenizer.bos_token_id, tokenizer.cls_token_id),
-        first_id(tokenizer.eos_token_id, tokenizer.sep_token_id),
-    )
+    start = first_id(tokenizer.bos_token_id, tokenizer.cls_token_id)
+    end = first_id(tokenizer.eos_token_id, tokenizer.sep_token_id)
     pad = first_id(tokenizer.pad_token_id, end) if config.is_encoder_decoder else tokenizer.pad_token_id
     parts = [config, *sub_configs(config)]
     width = next(part.hidden_size for part in parts if hasattr(part, "hidden_size"))

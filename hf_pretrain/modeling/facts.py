@@ -75,3 +75,15 @@ def table_roles(model: torch.nn.Module) -> dict[int, str]:
             elif module.num_embeddings == getattr(tokens, "num_embeddings", None):
                 roles[id(module.weight)] = "embedding"
     return roles
+
+
+def router_coefficient(model: torch.nn.Module) -> float:
+    """The weight of a mixture of experts' balance loss. 0 if it has no routers.
+
+    Published configs switch the loss off with `output_router_logits: false`, which suits inference only.
+    """
+    config = config_of(bare_model(model))
+    text_config = config and config.get_text_config()
+    if not hasattr(text_config, "output_router_logits"):
+        return 0.0
+    return float(getattr(text_config, "router_aux_loss_coef", None) or 0)

@@ -80,10 +80,8 @@ def _start_as_copier(attention: torch.nn.Module) -> None:
 @torch.no_grad()
 def initialize_output_bias(model: torch.nn.Module, batches: Iterable[Batch]) -> None:
     """If the head has a bias that is still 0, set it from the frequencies of the labels in `batches`."""
-    head = output_head(model)
-    bias = (
-        model.get_buffer("final_logits_bias")[0] if hasattr(model, "final_logits_bias") else getattr(head, "bias", None)
-    )
+    is_beside = hasattr(model, "final_logits_bias")
+    bias = model.get_buffer("final_logits_bias")[0] if is_beside else getattr(output_head(model), "bias", None)
     if bias is None:
         return
     labels = torch.cat([batch["labels"][batch["labels"] != IGNORE_INDEX] for batch in batches])

@@ -1,4 +1,4 @@
-"""Run a model once before training, and leave no trace of it."""
+"""Run a model outside a training step, and leave no trace of it."""
 
 import contextlib
 import random

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 
 from ..compat.deepspeed import honour_zero3_init_flag
 from ..compat.fsdp import apply_fsdp2
-from ..compat.versions import enable_activation_checkpointing
+from ..compat.modules import enable_activation_checkpointing
 from ..distributed.collectives import on_main, rank, world_size
 from ..distributed.topology import Topology
 from .tensors import assign_from_main, parameters_on_disk

@@ -15,17 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class TokenIds(NamedTuple):
-    """Each is None where the batches have no such token.
+    """Each is None where the batches have no such token."""
 
-    Attributes:
-        start: What the tokenizer puts before a text, and so what begins each document or target.
-        end: What ends a target, or separates documents. Generation stops at it.
-        decoder_start: The decoder's first input. None if it depends on the row's language, as in mBART.
-    """
-
-    start: int | None
-    end: int | None
-    decoder_start: int | None
+    start: int | None  # What the tokenizer puts before a text, and so what begins each document or target.
+    end: int | None  # What ends a target, or separates documents. Generation stops at it.
+    decoder_start: int | None  # The decoder's first input. None if it depends on the row's language, as in mBART.
 
 
 def ids_of(collator: Collator) -> TokenIds:
@@ -35,9 +29,8 @@ def ids_of(collator: Collator) -> TokenIds:
     start = next((token for token in template.before[:1] if token not in languages), None)
     end = next((token for token in reversed(template.after) if token not in languages), None)
     if not isinstance(collator, DenoisingCollator):
-        return TokenIds(
-            start, collator.vocabulary.separator if isinstance(collator, DataCollatorForCausalLM) else end, None
-        )
+        is_causal = isinstance(collator, DataCollatorForCausalLM)
+        return TokenIds(start, collator.vocabulary.separator if is_causal else end, None)
     if collator.decoder_start_token_id is None:  # The target's last token.
         return TokenIds(start, end, None if template.after[-1] in languages else template.after[-1])
     return TokenIds(start, end, collator.decoder_start_token_id)
@@ -66,14 +59,10 @@ def save_ids(model: torch.nn.Module, collator: object) -> None:
     ids = ids_of(collator)
     wanted = {"bos_token_id": ids.start, "eos_token_id": ids.end, "decoder_start_token_id": ids.decoder_start}
     wanted = {name: token for name, token in wanted.items() if token is not None}
-    changed = set()
+    changed, has_languages = set(), bool(collator.token_template.languages)
     for target in (config, *sub_configs(config), generation):
         forced = {"forced_eos_token_id": ids.end, "forced_bos_token_id": ids.start}
-        forced = {
-            k: v
-            for k, v in forced.items()
-            if getattr(target, k, None) is not None and not collator.token_template.languages
-        }
+        forced = {k: v for k, v in forced.items() if getattr(target, k, None) is not None and not has_languages}
         own = {k: v for k, v in wanted.items() if target in (config, generation) or hasattr(target, k)}
         changed |= {name for name, token in (own | forced).items() if _set_id(target, name, token)}
     _name_roles(collator.tokenizer, ids)

@@ -67,13 +67,8 @@ def named_sources(
     record["separate"] = bool(weighted or len(inputs) < 2 or separates)
 
     separate = inputs if record["separate"] else []
-    joined = (
-        {}
-        if separate
-        else {
-            "text" if isinstance(one, Documents) else "tokens": one for one in open_sources(inputs, args, for_training)
-        }
-    )
+    together = [] if separate else open_sources(inputs, args, for_training)
+    joined = {"text" if isinstance(one, Documents) else "tokens": one for one in together}
     names = _choose_names([*separate, *validation], record, taken=set(joined))
     training = {name: open_sources([one], args, for_training)[0] for name, one in zip(names, separate, strict=False)}
     named = zip(names[len(separate) :], validation, strict=True)
@@ -82,9 +77,9 @@ def named_sources(
 
 def _selections(validation: Sequence[Input], literal: bool) -> tuple[Selection, Selection]:
     """Of a folder or a glob, training takes the train split without the validation files."""
-    held_out = Selection("validation", legacy=literal)
+    held_out = Selection("validation", literal=literal)
     files = (path for name in validation if not isinstance(name, HubDataset) for path in files_of(name, held_out))
-    return Selection(without={path.resolve() for path in files}, legacy=literal), held_out
+    return Selection(without={path.resolve() for path in files}, literal=literal), held_out
 
 
 def _without_repeats(inputs: Sequence[Input], selection: Selection) -> list[Input]:
@@ -100,9 +95,8 @@ def _without_repeats(inputs: Sequence[Input], selection: Selection) -> list[Inpu
 
 def _choose_names(inputs: Sequence[Input], record: Json, taken: set[str]) -> list[str]:
     """The file's or folder's name without suffixes, and with a number if that is taken. A resume keeps each name."""
-    paths = [
-        Path(os.path.abspath(os.path.expanduser(one.name if isinstance(one, HubDataset) else one))) for one in inputs
-    ]
+    names = (one.name if isinstance(one, HubDataset) else one for one in inputs)
+    paths = [Path(os.path.abspath(os.path.expanduser(name))) for name in names]
     keys = [digest(str(path), paths[:number].count(path)) for number, path in enumerate(paths)]
     known = {key: name for key, name in record.get("names", {}).items() if key in keys}
     for key, path in zip(keys, paths, strict=True):
@@ -120,19 +114,15 @@ def _is_tiny(name: Input) -> bool:
 
 
 def open_sources(names: Sequence[Input], args: RecipeArguments, selection: Selection) -> list[Source]:
-    paths = [name for name in names if not isinstance(name, HubDataset)]
-    tokens = [
-        name
-        for name in paths
-        if holds_tokens(name, selection) or (args.dtype and Path(name).is_file() and not format_of(Path(name)))
-    ]
+    def is_tokens(name: str | Path) -> bool:
+        return holds_tokens(name, selection) or bool(args.dtype and Path(name).is_file() and not format_of(Path(name)))
+
+    tokens = [name for name in names if not isinstance(name, HubDataset) and is_tokens(name)]
     if tokens and args.max_documents:
-        raise InputError(
-            f"--max_documents caps text, and {tokens[0]} holds tokens. Use --max_tokens for a shorter run."
-        )
-    as_tokens = set(tokens)
+        raise InputError(f"--max_documents caps text, and {tokens[0]} holds tokens. Use --max_tokens instead.")
+    as_tokens, options = set(tokens), ReadOptions.from_flags(args, selection.literal)
     text = [name for name in names if name not in as_tokens]
-    sources: list[Source] = [Documents(text, ReadOptions.from_flags(args, selection.legacy), selection)] if text else []
+    sources: list[Source] = [Documents(text, options, selection)] if text else []
     return sources + ([open_corpus(tokens, args.dtype, selection)] if tokens else [])
 
 

@@ -10,7 +10,7 @@ from ..distributed.collectives import on_main, rank
 from ..interfaces import tokenizer_of
 from ..metrics.curves import corpus_names, draw, read_history
 from ..metrics.results import as_columns, results_table
-from ..modeling.adapters import has_adapter
+from ..modeling.lora import has_adapter
 from ..storage import explain_write_errors
 from ..training.run import TrainingRun
 from ..training.stopping import STOP_REQUESTS, Stopped

@@ -10,8 +10,9 @@ from pathlib import Path
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..distributed.collectives import rank
-from ..metrics.console import duration
 from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
+from ..metrics.meters import duration
+from ..metrics.results import pooled_results
 from ..storage import atomic
 from ..text.display import tolerate_any_console
 from ..training.run import TrainingRun
@@ -87,16 +88,12 @@ def start_history(output_dir: Path, history: History) -> None:
 
 
 def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
-    scores = {k: v for k, v in line.items() if k.startswith("eval_") and not k.endswith(("runtime", "per_second"))}
-    corpora = corpus_names(line)
-    own = {name: [key for key in PER_CORPUS if f"eval_{name}_{key}" in line] for name in corpora}
-    scores = {
-        k: v for k, v in scores.items() if not any(k == f"eval_{name}_{key}" for name in own for key in own[name])
-    }
     parts = [format_(line[name]) for name, format_ in _FORMATS.items() if name in line]
-    parts += [f"{name} {value:.4f}" for name, value in scores.items()]
+    parts += [f"{name} {value:.4f}" for name, value in pooled_results(line).items()]
+    corpora = corpus_names(line)
     for name in corpora if len(corpora) > 1 else []:
-        parts.append(f"\n  {name}: " + "  ".join(f"{key} {line[f'eval_{name}_{key}']:.4f}" for key in own[name]))
+        own = (f"{key} {line[f'eval_{name}_{key}']:.4f}" for key in PER_CORPUS if f"eval_{name}_{key}" in line)
+        parts.append(f"\n  {name}: " + "  ".join(own))
     if parts and rank() == 0:
         logger.info("step %d/%d  %s", line["step"], max_steps, "  ".join(parts).replace("  \n", "\n"))
         with (output_dir / HISTORY).open("a") as file:
@@ -106,11 +103,8 @@ def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
 def log_stored_settings(settings: Settings[Arguments]) -> None:
     """Those that differ from the defaults, and that have an effect."""
     kind, unused = type(settings.args), settings.args.unused_settings
-    usual = (
-        field_defaults(kind)
-        | kind.defaults(settings.given)
-        | {"per_device_eval_batch_size": settings.args.train_batch_size}
-    )
+    usual = field_defaults(kind) | kind.defaults(settings.given)
+    usual["per_device_eval_batch_size"] = settings.args.train_batch_size
     stored = (f"--{k} {value}" for k, value in settings.stored.items() if value != usual.get(k) and k not in unused)
     if shown := "  ".join(stored):
         logger.info("Settings from the checkpoint: %s", shown)
@@ -150,17 +144,15 @@ class RunLogCallback(TrainerCallback):
         self.on_start = on_start
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self.on_start(state.log_history)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step in (1, state.max_steps):
             control.should_log = True
         if state.global_step == state.max_steps:  # Whatever the strategy, a finished run has results.
             control.should_evaluate = args.eval_strategy != "epoch"
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         record(Path(str(args.output_dir)), state.log_history[-1], state.max_steps)

@@ -1,17 +1,20 @@
-"""Build a model from a size, a config or pretrained weights."""
+"""Build a model from a size, a config or pretrained weights, and record where its weights came from."""
 
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import torch
+import xxhash
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..arithmetic import ceil_div
 from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.metadata import Origin
 from ..checkpointing.pretrained import load_config, load_pretrained
 from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
 from ..errors import InputError, first_line
@@ -22,16 +25,17 @@ from ..modeling.lora import add_lora
 from ..modeling.sharding import build_model
 from ..modeling.token_ids import sub_configs
 from ..modeling.vocabulary import add_rows, embedding_rows
-from ..storage import read_json
+from ..storage import digest, read_json
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.vocabulary import Vocabulary
-from .origin import weights_digest
 from .settings.arguments import RecipeArguments
+from .settings.stored import recorded_settings
 
 logger = logging.getLogger(__name__)
 
 _MODEL_FLAGS = ("attn_implementation", "config_overrides")
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
+_SAMPLED_VALUES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,3 +157,41 @@ def _check_same_ids(own: Vocabulary, given: Vocabulary, rows: int, args: RecipeA
             f"was trained with: id {first} was {own.tokens[first]!r} and is {given.tokens[first]!r}.{beyond} Leave out "
             "--tokenizer_name, and use --extend_vocab to add tokens. For fresh weights, use --config_name."
         )
+
+
+def weights_digest(model: torch.nn.Module, skipped: Collection[str]) -> str | None:
+    """A hash of some values of each loaded parameter, whatever its name. None if ZeRO-3 has partitioned them."""
+    hashes = []
+    for name, parameter in model.named_parameters():
+        if not parameter.numel():
+            return None
+        if name not in skipped:
+            values = parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLED_VALUES, 1)]
+            hashes.append(xxhash.xxh3_64_hexdigest(values.float().cpu().numpy().tobytes()))
+    return digest(sorted(hashes))
+
+
+def checked_origin(args: RecipeArguments, weights: str | None, checkpoint: Checkpoint | None) -> Origin:
+    """A checkpoint that began from other weights is refused, since it would replace these."""
+    name = args.model_name_or_path
+    origin = Origin(name and (Path(name).resolve().name if os.path.exists(name) else name), weights)
+    if checkpoint is None:
+        return origin
+    stored, folder = checkpoint.metadata.origin, checkpoint.path.resolve().parent
+    is_own = name and Path(name).resolve().parent == folder and Path(name).name.startswith("checkpoint-")
+    if is_own and not args.use_peft:
+        return stored or origin  # The run's own checkpoint stands in for weights that are gone.
+    if stored is None:  # Only the settings name the model, and its folder may have been moved since.
+        before = recorded_settings(checkpoint).get("model_name_or_path", name)
+        moved = before and name and os.path.exists(name) and not os.path.exists(before)
+        same = before == name or moved or (before and name and Path(before).resolve() == Path(name).resolve())
+        stored = origin if same else Origin(before, None)
+    else:
+        same = stored.weights == weights if stored.weights and weights else stored.name == origin.name
+    if not same:
+        before, now = (f"the weights of {one.name}" if one.name else "fresh weights" for one in (stored, origin))
+        raise InputError(
+            f"{checkpoint.path} began from {before}, and this command starts from {'others: ' * (before == now)}{now}. "
+            "To start a new run, choose another --output_dir. To resume, name the model that it began from."
+        )
+    return stored

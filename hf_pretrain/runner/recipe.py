@@ -44,14 +44,11 @@ from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
 from .corpora import Source, python_documentation
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
-from .launch import Launch
+from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
-from .model import ModelBuilder
-from .origin import checked_origin
-from .planning.by_rule import settings_by_rule
+from .model import ModelBuilder, checked_origin
+from .planning.by_rule import fitted_batch, settings_by_rule
 from .planning.dry_run import log_dry_run
-from .planning.micro_batch import fitted_batch
-from .process import as_process
 from .settings.flags import parse_flags
 from .settings.hardware import set_threads
 from .settings.resolve import Arguments, Settings
@@ -109,7 +106,7 @@ class Recipe(Generic[Arguments]):
         with contextlib.ExitStack() as stack:
             stack.enter_context(as_process())
             flags = parse_flags(self._kind, self._argv)
-            launch = Launch.of(self._kind, flags)
+            launch = Launch(self._kind, flags)
             launch.join_ranks()
             folder = self._folder = RunFolder(launch.output_dir)
             if not launch.dry_run:
@@ -117,7 +114,7 @@ class Recipe(Generic[Arguments]):
             stack.enter_context(logging_to(None if launch.dry_run else folder.path))
             check_cache_locks()
 
-            checkpoint = self._checkpoint = on_main(lambda: launch.find_checkpoint(flags))  # None for a new run.
+            checkpoint = self._checkpoint = on_main(launch.find_checkpoint)  # None for a new run.
             self._metadata = checkpoint.metadata if checkpoint else CheckpointMetadata()
             self._settings = Settings(self._kind, flags, checkpoint)
             args = self.args = self._settings.args

@@ -37,12 +37,9 @@ Streams = tuple[SampleStream, SampleStream]
 
 
 class RecipeData:
-    """A recipe's corpora by name. A dry run gets a sample of each text in their place.
+    """A recipe's corpora by name. In a dry run, `sources` has a sample of each text in `whole_sources`.
 
-    Attributes:
-        whole_sources: The training data itself, also in a dry run.
-        record: What checkpoints store of the choices made here, so that a resume makes the same ones.
-        is_used: False while a script with datasets of its own has not asked for the built-in text.
+    Checkpoints store the choices that are made here, as `record`, so that a resume makes the same ones.
     """
 
     def __init__(
@@ -52,7 +49,7 @@ class RecipeData:
         self.whole_sources, validation = named_sources(args, built_in, self.record, self.switches)
         self.sources = sampled(self.whole_sources) if args.dry_run else self.whole_sources
         self.validation = sampled(validation) if args.dry_run else validation
-        self.is_used = bool(args.train_file or args.dataset_name)
+        self.is_used = bool(args.train_file or args.dataset_name)  # Otherwise only once the script reads the text.
 
     def file_names(self) -> list[list[str]]:
         """For the log and the card: those of each training corpus, without their folders."""

@@ -1,8 +1,7 @@
 """Which tokenizer a run uses."""
 
-import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -12,8 +11,7 @@ from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError
 from ..storage import cached, digest, read_json, write_json
 from ..text.reading.documents import Documents
-from ..text.tokenization.extension import extend_vocabulary
-from ..text.tokenization.passages import sample_passages
+from ..text.tokenization.extension import extend_vocabulary, sample_passages
 from ..text.tokenization.tokenizers import Kind, drop_token_types, load_tokenizer, train_tokenizer, without_template
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
@@ -50,7 +48,7 @@ def choose_tokenizer(
         if causal and not name and not prepared:
             tokenizer = without_template(tokenizer)
         if args.add_unknown_characters:
-            add_unknown_characters(tokenizer, _Chain(require_text(sources, "find unknown characters in")))
+            add_unknown_characters(tokenizer, Documents(require_text(sources, "find unknown characters in")))
         if args.extend_vocab:
             tokenizer = _extended(tokenizer, args, sources)
     if not args.model_name_or_path:  # The model is ours, so the tokenizer's defaults must suit it. No id changes.
@@ -74,7 +72,7 @@ def _extended(
         logger.info("Learning up to %s more tokens.", f"{args.extend_vocab:,}")
         passages = sample_passages(texts, _SAMPLE_CHARS)
         if not passages:
-            raise InputError(f"Found no text in {_Chain(texts)}: it is empty. Check the files and --text_column.")
+            raise InputError(f"Found no text in {Documents(texts)}: it is empty. Check the files and --text_column.")
         aside = passages[_MEASURED_EVERY - 1 :: _MEASURED_EVERY]
         del passages[_MEASURED_EVERY - 1 :: _MEASURED_EVERY]
         count = extend_vocabulary(tokenizer, passages, args.extend_vocab)
@@ -120,20 +118,7 @@ def _trained(args: RecipeArguments, sources: Sequence[Source], kind: Kind, speci
 
     def build(folder: Path) -> None:
         logger.info("Training a tokenizer of up to %s tokens.", f"{args.vocab_size:,}")
-        train_tokenizer(_Chain(texts), args.vocab_size, kind, special_tokens).save_pretrained(folder)
+        train_tokenizer(Documents(texts), args.vocab_size, kind, special_tokens).save_pretrained(folder)
 
     inputs = [text.signature() for text in texts]
     return cached(f"tokenizers/{digest(inputs, args.vocab_size, kind, special_tokens, 'random')}", build)
-
-
-class _Chain:
-    """Several sources' texts, which can be read more than once."""
-
-    def __init__(self, parts: Sequence[Documents]) -> None:
-        self.parts = parts
-
-    def __iter__(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(self.parts)
-
-    def __str__(self) -> str:
-        return ", ".join(map(str, self.parts))

@@ -53,21 +53,15 @@ class PretrainArguments(TrainingArguments):
     min_lr_ratio: float = flag(0.1, "The final learning rate, as a fraction of the peak.")
     decay_end_step: int | None = flag(None, "The step that reaches the final learning rate. By default the last step.")
     decay_steps: float = flag(0.2, "For warmup_stable_decay: steps of decay. Below 1, a fraction of the run.")
-    save_plateau_end: bool = flag(
-        True, "For warmup_stable_decay: keep the checkpoint before the decay, to extend the run from."
-    )
+    save_plateau_end: bool = flag(True, "For warmup_stable_decay: keep the last checkpoint before the decay.")
 
     max_tokens: int | None = flag(None, "The run's length in tokens, approximately.")
     max_runtime: float | None = flag(None, "Save and stop this many seconds after the process started.")
     skip_samples: int = flag(0, "The total number of samples to skip in this run, to get past a loss spike.")
     accept_data_change: bool = flag(False, "Resume even if the data, the seed or the noise has changed.")
 
-    regroup_by_length: bool = flag(
-        True, "Put rows of similar length in one micro-batch. The global batch stays the same."
-    )
-    chunked_loss: bool = flag(
-        True, "Compute the output head and the loss in chunks, on label positions only, to save memory."
-    )
+    regroup_by_length: bool = flag(True, "Within a step, put rows of similar length in one micro-batch.")
+    chunked_loss: bool = flag(True, "Save memory: compute the head and the loss in chunks, on label positions only.")
     metrics: list[str] | None = flag(None, "Names or paths of `evaluate` modules to add to each evaluation.")
     peak_tflops: float | None = flag(None, "One device's peak TFLOP/s, for the mfu metric. Not needed for common GPUs.")
     hub_timeout: float = flag(600.0, "Seconds allowed for an upload and its retries, plus one second per megabyte.")
@@ -75,9 +69,7 @@ class PretrainArguments(TrainingArguments):
     logging_nan_inf_filter: bool = flag(
         False, "Leave NaN and infinite losses out of the log. It makes every step wait for the device."
     )
-    remove_unused_columns: bool = flag(
-        False, "Remove the columns that the model does not take. Our collators need them."
-    )
+    remove_unused_columns: bool = flag(False, "Drop columns that the model does not take. Our collators need them.")
 
     def __post_init__(self) -> None:
         check_ratios(warmup_start_factor=self.warmup_start_factor, min_lr_ratio=self.min_lr_ratio)

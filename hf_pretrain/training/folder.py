@@ -6,8 +6,7 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ..checkpointing.manager import CheckpointManager
-from ..checkpointing.saving import check_shared
+from ..checkpointing.saving import CheckpointManager, check_shared
 from ..checkpointing.status import StatusFile, report_failure
 from ..distributed.collectives import announce_failure, main_fails_too, on_main, rank
 from ..errors import InputError
@@ -16,22 +15,16 @@ from .stopping import STOP_REQUESTS, Stopped
 
 
 class RunFolder:
-    """Every rank makes the same calls, and rank 0 acts.
+    """Every rank makes the same calls, and rank 0 acts."""
 
-    Attributes:
-        holders: How many `held` blocks are open. A recipe's Trainer holds the folder a second time.
-        has_started: Whether training has begun. Until then an `InputError` is a refusal, which leaves the old status.
-        ended_early: Why training ended before its last step, if no stop request was the cause.
-        checkpoints: Saves and uploads them, once training has begun.
-        status: Only rank 0 has it, while the folder is held.
-    """
-
-    status: StatusFile
+    status: StatusFile  # Only rank 0 has it, while the folder is held.
 
     def __init__(self, path: str | None) -> None:
-        self.path, self.holders, self.has_started = Path(str(path)), 0, False
-        self.ended_early: str | None = None
-        self.checkpoints: CheckpointManager | None = None
+        self.path = Path(str(path))
+        self.holders = 0  # How many `held` blocks are open. A recipe's Trainer holds the folder a second time.
+        self.has_started = False  # Until training begins, an `InputError` is a refusal, which leaves the old status.
+        self.ended_early: str | None = None  # Why training ended before its last step, without a stop request.
+        self.checkpoints: CheckpointManager | None = None  # Saves and uploads them, once training has begun.
 
     def is_for(self, args: TrainingArguments) -> bool:
         return self.path == Path(str(args.output_dir))

@@ -12,13 +12,14 @@ from typing import Self
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
+from ..callbacks.trackers import start_trackers
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import stock_optimizer_name
 from ..checkpointing.manifest import TRAINER_STATE
 from ..checkpointing.weights import OPTIMIZER, load_optimizer, load_weights, save_optimizer, save_shards, save_weights
 from ..compat.fsdp import hidden_from_state
+from ..compat.modules import checkpoint_activations
 from ..compat.released_scripts import recipe_run
-from ..compat.versions import checkpoint_activations
 from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed.collectives import rank
@@ -26,9 +27,8 @@ from ..distributed.topology import Topology
 from ..errors import InputError
 from ..interfaces import Batch, CollateFn, Json, MapDataset, tokenizer_of
 from ..metrics.step_stats import field_of
-from ..metrics.trackers import start_trackers
-from ..modeling.adapters import has_adapter
 from ..modeling.facts import config_of
+from ..modeling.lora import has_adapter
 from ..modeling.sharding import shard
 from ..storage import read_json, write_json
 from .arguments import PretrainArguments, copy_arguments

@@ -41,24 +41,15 @@ class DataSize(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunPlan:
-    """Made at each start, from the arguments and the checkpoint. Neither is changed.
+    """Made at each start, from the arguments and the checkpoint. Neither is changed."""
 
-    Attributes:
-        micro_batch: Rows in one forward pass on one rank.
-        global_batch: Rows in a step, over all ranks and micro-batches.
-        samples: The run's length, unless that is given in steps. It stays the same if the global batch changes.
-        max_steps: The last step.
-        schedule: The learning rate by step. None for the kinds that only `transformers` has.
-        keep_step: The step before the decay, if a checkpoint of it is to be kept.
-    """
-
-    micro_batch: int
+    micro_batch: int  # Rows in one forward pass on one rank.
     accumulation: int
-    global_batch: int
-    samples: float | None
+    global_batch: int  # Rows in a step, over all ranks and micro-batches.
+    samples: float | None  # The run's length, unless that is given in steps. A new global batch does not change it.
     max_steps: int
-    schedule: Schedule | None
-    keep_step: int | None
+    schedule: Schedule | None  # The learning rate by step. None for the kinds that only `transformers` has.
+    keep_step: int | None  # The step before the decay, if a checkpoint of it is to be kept.
 
     @classmethod
     def of(

@@ -12,10 +12,10 @@ from accelerate import Accelerator
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import check_same_training, describe_training
 from ..checkpointing.layout import CheckpointLayout, check_layout
-from ..checkpointing.manager import CheckpointManager
 from ..checkpointing.metadata import CheckpointMetadata
 from ..checkpointing.position import DataPosition
 from ..checkpointing.resume import choose_checkpoint
+from ..checkpointing.saving import CheckpointManager
 from ..compat.columns import ModelColumnsOnly
 from ..data.sampling.stream import SampleStream
 from ..device_batch import to_device
@@ -25,9 +25,8 @@ from ..errors import InputError
 from ..evaluation.evaluation import Evaluation, Evaluator
 from ..evaluation.held_out_loss import held_out_loss, variant_losses, wrong_source_loss
 from ..evaluation.metric_modules import MetricModules
-from ..hub.backup import Backup
+from ..hub.backup import Backup, create_repo, publish
 from ..hub.card import write_card
-from ..hub.publisher import create_repo, publish
 from ..hub.repo import Repo
 from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
@@ -40,8 +39,7 @@ from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
 from .checks.extension import check_extension
 from .checks.isolation import check_isolation
-from .checks.preflight import check_savable
-from .checks.setup import check_launch, check_model
+from .checks.setup import check_launch, check_model, check_savable
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
@@ -70,12 +68,6 @@ class TrainingRun:
     Args:
         checkpoint: The one that training resumes from, if a recipe has chosen it already.
         metadata: What a recipe wants its checkpoints to record.
-
-    Attributes:
-        stream: The user's own, which stays at its start. Training reads `position.stream`.
-        evaluators: Each adds its results to every evaluation.
-        step: The last step that has ended.
-        stopped_by: Why the last training ended early, if it was asked to.
     """
 
     # From the three `set_` methods:
@@ -86,8 +78,8 @@ class TrainingRun:
     model: torch.nn.Module
     collator: CollateFn
     loss_computer: LossComputer
-    evaluators: list[Evaluator]
-    stream: SampleStream | None
+    evaluators: list[Evaluator]  # Each adds its results to every evaluation.
+    stream: SampleStream | None  # The user's own, which stays at its start. Training reads `position.stream`.
     plan: RunPlan
     # From `training`:
     stats: StepStats
@@ -98,8 +90,8 @@ class TrainingRun:
     ) -> None:
         self.folder, self.checkpoint, self._recipe_metadata = folder, checkpoint, metadata
         self.position: DataPosition | None = None
-        self.stopped_by: str | None = None
-        self.step = 0
+        self.stopped_by: str | None = None  # Why the last training ended early, if it was asked to.
+        self.step = 0  # The last step that has ended.
         self.compiles_blocks = False
         self._repo: Repo | None = None
         self._token: str | None = None
@@ -268,16 +260,8 @@ class TrainingRun:
     # Evaluating
 
     def evaluate(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
-        evaluation = Evaluation(
-            self.loss_computer,
-            self.collator,
-            stream,
-            self.topology,
-            self.accelerator.device,
-            self.args.eval_batch_size,
-            self._before_eval_batch,
-            on_batch,
-        )
+        where = self.topology, self.accelerator.device, self.args.eval_batch_size
+        evaluation = Evaluation(self.loss_computer, self.collator, stream, *where, self._before_eval_batch, on_batch)
         with self.accelerator.autocast():
             return evaluation.run(self.evaluators)
 

@@ -28,21 +28,13 @@ class Stopped(BaseException):
 
 
 class StopRequests:
-    """While entered, SIGTERM, SIGUSR1 and the first Ctrl-C only ask to stop. It can be entered again from within.
-
-    Attributes:
-        max_runtime: Seconds from the process's start after which training stops too.
-        timeout: Seconds after a request for which uploads may go on.
-        device: Where the ranks' collectives run.
-        reason: Why the run is stopping, once it is.
-        is_announced: Whether the log has said so.
-    """
+    """While entered, SIGTERM, SIGUSR1 and the first Ctrl-C only ask to stop. It can be entered again from within."""
 
     def __init__(self) -> None:
-        self.max_runtime: float | None = None
-        self.timeout = 0.0
-        self.device = torch.device("cpu")
-        self.reason: str | None = None
+        self.max_runtime: float | None = None  # Seconds from the process's start after which training stops too.
+        self.timeout = 0.0  # Seconds after a request for which uploads may go on.
+        self.device = torch.device("cpu")  # Where the ranks' collectives run.
+        self.reason: str | None = None  # Why the run is stopping, once it is.
         self.at_once = False  # Raise `Stopped` from the signal handler: nothing would be lost.
         self._depth = 0
         self._pending: Callable[[], int]
@@ -105,7 +97,7 @@ class StopRequests:
         return True
 
     def _forget(self) -> None:
-        self.reason, self._signalled, self.is_announced = None, 0, False
+        self.reason, self._signalled, self.is_announced = None, 0, False  # Announced: the log has said so.
         self._asked_at: float | None = None
         self._ctrl_c_at: float | None = None
         self._pending = lambda: 0

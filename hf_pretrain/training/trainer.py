@@ -14,7 +14,7 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..callbacks.base import AttachedCallback, BatchObserver
+from ..callbacks.base import AttachedCallback
 from ..callbacks.metrics import SmoothedMetricsCallback
 from ..callbacks.offset import CheckpointOffsetCallback, read_in_order
 from ..callbacks.trackers import TrackerRunsCallback
@@ -31,7 +31,7 @@ from ..distributed.collectives import on_main
 from ..distributed.topology import Topology
 from ..interfaces import Batch, CollateFn, MapDataset, tokenizer_of
 from ..metrics.step_stats import count_labels
-from ..modeling.adapters import has_adapter
+from ..modeling.lora import has_adapter
 from ..storage import explain_write_errors
 from .arguments import PretrainArguments, copy_arguments, restore_given, set_derived
 from .checks.unused_parameters import has_unused_parameters
@@ -87,9 +87,8 @@ class PretrainTrainer(ExtensibleTrainer):
         args = args or PretrainArguments()
         train_dataset = _as_stream(train_dataset, args)
         stream = train_dataset if isinstance(train_dataset, SampleStream) else None
-        run = self.run = (
-            run or recipe_run(args, model, data_collator, stream) or TrainingRun(RunFolder(args.output_dir))
-        )
+        run = run or recipe_run(args, model, data_collator, stream)
+        run = self.run = run or TrainingRun(RunFolder(args.output_dir))
         run.set_arguments(copy_arguments(args))
         self._given_model, self._given_collator = model, data_collator
         self._own_scheduler: torch.optim.lr_scheduler.LambdaLR | None = None
@@ -188,7 +187,7 @@ class PretrainTrainer(ExtensibleTrainer):
         loss = super().training_step(model, inputs, num_items_in_batch)
         self.run.add_micro_batch(batch, loss)
         for callback in self.callback_handler.callbacks:
-            if isinstance(callback, BatchObserver):
+            if isinstance(callback, AttachedCallback):
                 callback.on_micro_batch(batch, loss)
         return loss
 
@@ -284,9 +283,8 @@ class PretrainTrainer(ExtensibleTrainer):
             return stock_loop(dataloader, description, prediction_loss_only, ignore_keys, prefix)
         stock: dict[str, float] = {}
         if self.compute_metrics is not None:
-            stock = (
-                stock_loop(self.accelerator.prepare(dataloader), description, None, ignore_keys, prefix).metrics or {}
-            )
+            output = stock_loop(self.accelerator.prepare(dataloader), description, None, ignore_keys, prefix)
+            stock = output.metrics or {}
             stock.pop(f"{prefix}_loss", None)
         if not self.is_in_train and self.optimizer is None and not self.is_fsdp_enabled:
             self.run.model.to(self.args.device)
@@ -416,7 +414,7 @@ class PretrainTrainer(ExtensibleTrainer):
             for callback in callbacks:
                 if isinstance(callback, AttachedCallback) and callback.run is not self.run:
                     callback.attach(self, self.run)
-                    stack.callback(callback.detach)
+                    stack.callback(callback.attach, None, None)
             yield
 
     def _apply_plan(self) -> None:

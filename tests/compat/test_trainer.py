@@ -8,10 +8,9 @@ from accelerate.data_loader import prepare_data_loader
 from transformers import Trainer
 
 from hf_pretrain import InputError, PretrainTrainer
-from hf_pretrain.compat.stack import calling_trainer
-from hf_pretrain.compat.stock_trainer import isolate_loader_seed
+from hf_pretrain.compat.modules import checkpoint_activations
+from hf_pretrain.compat.stock_trainer import calling_trainer, isolate_loader_seed
 from hf_pretrain.compat.trainer import PICKLED_ARGUMENTS
-from hf_pretrain.compat.versions import checkpoint_activations
 
 from ..parts import arguments, make_model, make_tokenizer
 

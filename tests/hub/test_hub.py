@@ -56,7 +56,7 @@ def test_push_then_pull_and_resume_on_an_empty_disk(hub, tmp_path):
     output = launch(
         "recipes/bart.py", words, env={"HF_HOME": str(tmp_path / "home"), "HF_PRETRAIN_CACHE": str(tmp_path / "cache")}
     )
-    assert "STEPS" in output
+    assert "Training steps 2 to 4" in output
     assert hub.files["model.safetensors"] == final_weights(tmp_path / "second") == final_weights(tmp_path / "whole")
 
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]

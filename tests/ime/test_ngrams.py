@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import hf_pretrain as hp
 from hf_pretrain.ime import learning, ngrams
-from hf_pretrain.ime.clauses import Clause, clause_scores, sample_clauses, type_clause
+from hf_pretrain.ime.evaluation import Clause, clause_scores, sample_clauses, type_clause
 
 from .parts import TOKENIZER, texts
 

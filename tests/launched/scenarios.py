@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 import hf_pretrain as hp
-from hf_pretrain.checkpointing.manifest import find_damage
+from hf_pretrain.checkpointing.manifest import check_files, read_manifest
 from hf_pretrain.checkpointing.saving import save_checkpoint
 from hf_pretrain.distributed.collectives import gather, leave_job, rank, world_size
 from hf_pretrain.loss.computer import LossComputer
@@ -122,7 +122,8 @@ def sharded(folder):
         def write(draft):
             dcp.save(model.state_dict(), checkpoint_id=draft / "shards")
 
-        results["damage"] = find_damage(save_checkpoint(folder, 2, write, {}))
+        saved = save_checkpoint(folder, 2, write, {})
+        results["damage"] = check_files(saved, read_manifest(saved))
     return results
 
 

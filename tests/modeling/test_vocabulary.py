@@ -9,8 +9,8 @@ import torch
 import transformers as tf
 
 from hf_pretrain import InputError
-from hf_pretrain.runner.model import grow_embeddings
 from hf_pretrain.runner import tokenizer as choice
+from hf_pretrain.runner.model import grow_embeddings
 
 from ..launching import flags, run_recipe
 from ..loss.test_families import small_t5gemma

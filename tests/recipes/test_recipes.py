@@ -9,11 +9,10 @@ from hf_pretrain.recipes.bart import BartArguments
 
 from hf_pretrain import PinyinInputModel
 from hf_pretrain.cli import main
-from ..launching import parse_settings
 from hf_pretrain.runner.settings.hardware import hardware_defaults
 
 from ..collators.test_bart import mbart_tokenizer
-from ..launching import final_weights, flags, history, run_recipe
+from ..launching import final_weights, flags, history, parse_settings, run_recipe
 from ..parts import CHINESE, ENGLISH, counting_tokenizer, documents, make_model, make_tokenizer, write_jsonl
 
 RECIPES = {

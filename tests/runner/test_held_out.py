@@ -75,7 +75,7 @@ def test_on_a_crawl_of_real_text(real_data, tmp_path):
 
 
 def test_exactly_the_copies_leave_training_and_a_stored_split_stays(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.data.corpus.blocks._BLOCK", 1000)
+    monkeypatch.setattr("hf_pretrain.data.corpus.concatenated._BLOCK", 1000)
     short = [text[:6] for text in TEXTS]
     originals = [text for pair in zip(TEXTS, short, strict=True) for text in pair]
     one = hp.prepare([originals], tmp_path / "one", TOKENIZER)

@@ -8,10 +8,9 @@ import torch
 from hf_pretrain.recipes.bart import BartArguments
 from hf_pretrain.recipes.pinyin import PinyinArguments
 
-from ..launching import parse_settings
 from hf_pretrain.runner.settings.hardware import set_threads
 
-from ..launching import final_weights, flags, run_recipe
+from ..launching import final_weights, flags, parse_settings, run_recipe
 from ..parts import make_model, make_tokenizer
 from ..recipes.test_recipes import read
 

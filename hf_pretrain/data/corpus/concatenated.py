@@ -1,14 +1,18 @@
-"""Ranges of a corpus's files, read as one circular sequence of tokens."""
+"""Read a corpus's files as one circular sequence of tokens: any ranges of it, or all of it in blocks."""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ...jit import kernel
 from ...text.segmentation.boundaries import DOCUMENT
-from ..formats.token_file import TokenFile
+from ..formats.arrays import TokenFile
+from .token_corpus import TokenCorpus
+
+_BLOCK = 1 << 20
+_SEARCHED = (1 << 10, 1 << 17)
 
 
 class ConcatenatedTokens:
@@ -99,3 +103,37 @@ def _unpack(packed: np.ndarray, pieces: np.ndarray, number: int, out: np.ndarray
             for i in range(length):
                 token = np.uint64(i + (first & 3))
                 target[i] = source[token >> np.uint64(2)] >> (token & np.uint64(3)) * np.uint64(2) & np.uint64(3)
+
+
+class Blocks:
+    """A document that is far longer than most is cut where a block ends, and counts as several."""
+
+    def __init__(self, corpus: TokenCorpus, separator: int | None) -> None:
+        self.tokens = ConcatenatedTokens(corpus.files)
+        self._separator = separator
+
+    def spans(self, cuts: Iterable[int] = ()) -> Iterator[tuple[int, int]]:
+        """Blocks that cover the corpus. One also ends at each of `cuts`."""
+        for start, stop in itertools.pairwise(sorted({0, *cuts, self.tokens.length})):
+            while start < stop:
+                end = stop if stop - start <= _BLOCK else self._next_start(start + _BLOCK, stop)
+                yield start, end
+                start = end
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens, and the offsets of their documents."""
+        tokens, levels = self.tokens.read(start, stop - start)
+        return tokens, document_offsets(tokens, levels, self._separator)
+
+    def _next_start(self, token: int, limit: int) -> int:
+        for searched in _SEARCHED:
+            if len(offsets := self.read(token - 1, min(token + searched, limit))[1]) > 2:
+                return token - 1 + int(offsets[1])
+        return token
+
+
+def document_offsets(tokens: np.ndarray, levels: np.ndarray, separator: int | None) -> np.ndarray:
+    starts = np.append(levels == DOCUMENT, True)
+    starts[0] = True
+    starts[1:] |= tokens == separator
+    return np.flatnonzero(starts)

@@ -11,8 +11,7 @@ from ...jit import kernel
 from ...storage import cached, digest
 from ...text.segmentation.boundaries import DOCUMENT, BoundaryFinder
 from ...text.tokenization.vocabulary import Vocabulary
-from ..formats.arrays import DiskArray
-from ..formats.token_file import TokenFile, pack_levels
+from ..formats.arrays import DiskArray, TokenFile, pack_levels
 from .concatenated import ConcatenatedTokens
 
 _CHUNK = 1 << 20

@@ -45,7 +45,7 @@ def _damaged_files(manifests: dict[Path, Json], every_byte: bool) -> Iterator[Pa
             path = folder / f"{shard['name']}{suffix}"
             if not every_byte and not _has_zeros(path, max(_PROBES // len(shards), 4)):
                 continue
-            # The first release stored only the tokens' digest, so its index is compared with the boundaries.
+            # If the manifest has only the tokens' digest, the index is compared with the boundaries.
             matches = checksum(path) == shard[key] if key in shard else suffix != ".idx" or _agree(folder, shard)
             if not matches:
                 yield path

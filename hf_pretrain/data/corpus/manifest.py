@@ -8,9 +8,8 @@ from ...arithmetic import ceil_div
 from ...errors import InputError
 from ...interfaces import Json
 from ...storage import check_format_version, read_json
-from ..formats.arrays import DiskArray
+from ..formats.arrays import DiskArray, TokenFile
 from ..formats.megatron import open_megatron
-from ..formats.token_file import TokenFile
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -17,8 +17,8 @@ from ...storage import PathLike, digest
 from ...text.reading.files import Selection, matches, once_each, select, walk
 from ...text.reading.formats import format_of
 from ...text.tokenization.vocabulary import Vocabulary, offsets_of
+from ..formats.arrays import DocumentStarts, TokenFile
 from ..formats.foreign import SUFFIXES, open_token_file
-from ..formats.token_file import DocumentStarts, TokenFile
 from .integrity import verify
 from .manifest import is_prepared, open_shard, read_manifests
 
@@ -54,7 +54,7 @@ class TokenCorpus:
                     self.manifests[folder] = manifest
                     self.files += [open_shard(folder, shard) for shard in manifest["shards"]]
             else:
-                self.files.append(open_token_file(found, dtype, trust_dtype=selection.legacy))
+                self.files.append(open_token_file(found, dtype, trust_dtype=selection.literal))
         self.files = [file for file in self.files if file.tokens.length]
         if not self.files:
             raise InputError(f"{path} holds no tokens. Check that the job which wrote it has finished.")

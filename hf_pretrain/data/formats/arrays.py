@@ -1,13 +1,16 @@
-"""Arrays in files: memory-mapped for reading, or appended to."""
+"""Arrays in files, memory-mapped for reading or appended to, and a file of tokens in whichever format."""
 
+import dataclasses
 import functools
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ...arithmetic import round_up
 from ...errors import InputError
 from ...storage import sync
 
@@ -66,3 +69,25 @@ class AppendedFiles:
             os.truncate(self.folder / name, size)
             sync(self.folder / name)
         return dict(self.sizes)
+
+
+class DocumentStarts(Protocol):
+    """The token at which each document starts, read from an index on demand."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, document: int, /) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFile:
+    format: str
+    tokens: DiskArray
+    starts: DocumentStarts | None = None
+    boundaries: DiskArray | None = None  # Two bits per token, the first token in the lowest.
+
+
+def pack_levels(levels: np.ndarray | Sequence[int]) -> bytes:
+    padded = np.zeros(round_up(len(levels), 4), np.uint8)
+    padded[: len(levels)] = levels
+    return (padded[0::4] | padded[1::4] << 2 | padded[2::4] << 4 | padded[3::4] << 6).tobytes()

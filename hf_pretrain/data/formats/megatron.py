@@ -8,8 +8,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...text.tokenization.vocabulary import offsets_of
-from .arrays import DiskArray
-from .token_file import TokenFile
+from .arrays import DiskArray, TokenFile
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, dtype code, sequences, documents + 1.

@@ -6,8 +6,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ...text.tokenization.vocabulary import concatenate
-from ..corpus.blocks import document_offsets
-from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.concatenated import ConcatenatedTokens, document_offsets
 from ..workers import available_cores, ordered_map
 from .ngrams import NgramSet, ngram_hashes
 

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from ...arithmetic import ceil_div
 from ...interfaces import Json
 from ...text.tokenization.vocabulary import offsets_of
-from ..corpus.blocks import Blocks
+from ..corpus.concatenated import Blocks
 from ..corpus.token_corpus import TokenCorpus
 from ..workers import available_cores, ordered_map
 from .ngrams import NONE, NgramSet, ngram_hashes

@@ -29,7 +29,7 @@ def as_code_points(source: Documents | TokenCorpus, vocabulary: Vocabulary) -> T
                 raise InputError(f"Found no text in {source}: it is empty. Check the files and --text_column.")
 
     key = source.signature() if isinstance(source, Documents) else [source.fingerprint, vocabulary.fingerprint()]
-    corpus = open_corpus([cached(f"characters/{digest(key)}.bin", build)], "uint32", Selection(legacy=True))
+    corpus = open_corpus([cached(f"characters/{digest(key)}.bin", build)], "uint32", Selection(literal=True))
     corpus.path = str(source) if isinstance(source, Documents) else source.path
     return corpus
 

@@ -216,7 +216,7 @@ class Preparation:
         }
 
     def _job(self, fingerprint: str) -> str:
-        """A hash that all parts of one corpus share. Parts made by the first release must still match it."""
+        """A hash that all parts of one corpus share. It is stored, so it must never change."""
         options = ", ".join(f"{name}={value!r}" for name, value in self.documents.options.as_key().items())
         shared = [] if self.reading.by_files else ["by chunks"]
         return digest(self.documents.names, f"ReadOptions({options})", fingerprint, *self._settings, *shared)
@@ -237,13 +237,8 @@ class Preparation:
             if os.path.exists(saved):
                 sync(Path(saved))
         write_json(folder / MANIFEST, manifest)
-        _discard_work(folder)
-
-
-def _discard_work(folder: Path) -> None:
-    """Rename it first, so that a kill leaves no saved state whose files are gone."""
-    remove(folder / ".discarded")
-    remove((folder / WORK_FOLDER).rename(folder / ".discarded"))
+        remove(folder / ".discarded")  # Renamed first, so that a kill leaves no saved state whose files are gone.
+        remove((folder / WORK_FOLDER).rename(folder / ".discarded"))
 
 
 def _warn_about_lost_text(manifest: Json) -> None:

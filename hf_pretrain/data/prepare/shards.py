@@ -11,9 +11,8 @@ from ...storage import checksum
 from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.concatenated import ConcatenatedTokens
 from ..corpus.manifest import DIGEST_KEYS, open_shard
-from ..formats.arrays import AppendedFiles
+from ..formats.arrays import AppendedFiles, pack_levels
 from ..formats.megatron import index_bytes
-from ..formats.token_file import pack_levels
 
 _SHARD_TOKENS = 1 << 27
 _STRIDE = 1 << 17

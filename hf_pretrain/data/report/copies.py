@@ -20,20 +20,13 @@ _NUMBERED = np.dtype([("hash", "<u8", 2), ("number", "<i8")])
 
 @dataclasses.dataclass
 class Copies:
-    """The duplicates in a corpus. Documents are identified by their numbers.
+    """The duplicates in a corpus. Documents are identified by their numbers."""
 
-    Attributes:
-        is_copy: For each document, whether an earlier one is identical. Memory-mapped.
-        commonest: (times, document) for the most repeated.
-        near: How many of the others resemble an earlier one. Estimated from a sample.
-        pairs: Examples of those, as (earlier, later).
-    """
-
-    is_copy: np.ndarray
+    is_copy: np.ndarray  # For each document, whether an earlier one is identical. Memory-mapped.
     exact: int = 0
-    commonest: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    near: int = 0
-    pairs: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    commonest: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # (times, document), the most repeated.
+    near: int = 0  # How many of the others resemble an earlier one. Estimated from a sample.
+    pairs: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Examples of those: (earlier, later).
 
 
 def blocks_of(path: Path, dtype: np.dtype) -> Iterator[tuple[int, np.ndarray]]:

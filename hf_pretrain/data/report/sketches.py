@@ -31,21 +31,13 @@ _SUSPECT = re.compile("[\ufffd\x80-\x9f\xb0-\xd6âä-é锟烫屯銆锛鈥鐨涓]
 
 
 class Sketches(NamedTuple):
-    """The statistics of a batch of documents.
+    """The statistics of a batch of documents."""
 
-    Attributes:
-        documents: A hash and a MinHash for each.
-        lines: The hash of each line, of the documents that have several.
-        repeated: Some lines that occur twice in this batch, as (hash, text, bytes).
-        counts: Of bytes, of garbled documents, and of each special token that is spelled out.
-        garbled: Examples.
-    """
-
-    documents: np.ndarray
-    lines: np.ndarray
-    repeated: list[tuple[int, str, int]]
-    counts: collections.Counter[str]
-    garbled: list[str]
+    documents: np.ndarray  # A hash and a MinHash for each.
+    lines: np.ndarray  # The hash of each line, of the documents that have several.
+    repeated: list[tuple[int, str, int]]  # Some lines that occur twice in this batch, as (hash, text, bytes).
+    counts: collections.Counter[str]  # Of bytes, of garbled documents, and of each special token spelled out.
+    garbled: list[str]  # Examples.
 
 
 def sketch(texts: Sequence[str], marks: Sequence[str] = ()) -> Sketches:

@@ -13,8 +13,7 @@ from tqdm.auto import tqdm
 from ...interfaces import Json
 from ...text.display import readable
 from ...text.tokenization.vocabulary import Vocabulary
-from ..corpus.blocks import Blocks
-from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.concatenated import Blocks, ConcatenatedTokens
 from ..corpus.token_corpus import TokenCorpus
 from ..formats.arrays import AppendedFiles
 from ..workers import available_cores, ordered_map

@@ -1,5 +1,6 @@
 """Rows of tokens, as a dataset passes them to a collator."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -105,24 +106,11 @@ class Sample(Mapping[str, np.ndarray]):
         return values[self.rows.offsets[self.index] : self.rows.offsets[self.index + 1]]
 
 
-class KeyedRow(Mapping[str, Any]):
-    """A row of a user's own dataset, with the noise key that the stream gave it."""
+class KeyedRow(collections.UserDict[str, Any]):
+    """A row of a user's own dataset, with its noise key. It is not a `dict`, so the Trainer keeps its columns."""
 
     def __init__(self, row: Mapping[str, Any], key: int) -> None:
-        self._row = row
-        self.key = key
-
-    def __getitem__(self, name: str) -> Any:
-        return self._row[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._row)
-
-    def __len__(self) -> int:
-        return len(self._row)
-
-    def __repr__(self) -> str:
-        return f"KeyedRow({self._row!r}, key={self.key})"
+        self.data, self.key = dict(row), key
 
 
 class KeyedText(str):

@@ -1,4 +1,4 @@
-"""Apply the rules of `settings/rules.py` to a new run, before its data is prepared."""
+"""The settings that depend on the model: those that go by rule, and the micro-batch. `Settings.derive` sets them."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -6,8 +6,10 @@ from typing import cast
 import torch
 from transformers import PreTrainedModel
 
+from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.position import steps_for
 from ...data.sampling.stream import SampleStream
+from ...distributed.collectives import gather
 from ...errors import InputError
 from ...interfaces import Json
 from ...modeling.facts import table_roles
@@ -15,11 +17,12 @@ from ...text.tokenization.vocabulary import Vocabulary
 from ...training.plan import DataSize
 from ..corpora import Source
 from ..settings.arguments import RecipeArguments
-from ..settings.batch import BATCH_FLAGS
 from ..settings.resolve import Arguments, Settings
-from ..settings.rules import TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
+from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
 from ..streams import training_stream
 from .corpus_size import estimate_tokens
+from .machines import machine_for
+from .step import StepModel
 
 
 def settings_by_rule(
@@ -60,3 +63,22 @@ def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> Sample
         return training_stream(args, tokens)
     except InputError:  # The weights may be for datasets of the script's own. If not, mixing them reports this.
         return SampleStream(tokens)
+
+
+def fitted_batch(model: torch.nn.Module, settings: Settings[Arguments], checkpoint: Checkpoint | None) -> Json:
+    """Values for the flags, or none if the user or the script has set the batch. Every rank must call this.
+
+    A recipe's own default is only lowered. So is a resumed run's, and only if the run fitted it in the first place.
+    DeepSpeed's config may name the micro-batch too, so there it stays.
+    """
+    args = settings.args
+    is_cuda = args.plan_gpus or (args.device.type == "cuda" and args.n_gpu == 1)
+    is_fixed = settings.overrides.keys() & BATCH_FLAGS or (checkpoint and not checkpoint.metadata.fitted_micro_batch)
+    if not is_cuda or is_fixed or args.deepspeed_plugin is not None:
+        return {}
+    usual = args.per_device_train_batch_size
+    share = usual * args.gradient_accumulation_steps
+    rows = min(gather(StepModel(model, args, machine_for(args), compiled=True).micro_batch(share, usual)))
+    if checkpoint or settings.by_hand.keys() & BATCH_FLAGS:
+        rows = min(rows, usual)
+    return dict(zip(BATCH_FLAGS, (rows, share // rows), strict=True))

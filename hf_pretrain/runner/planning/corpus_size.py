@@ -6,7 +6,6 @@ from typing import cast
 
 from ...storage import cached, digest, read_json, write_json
 from ...text.reading.documents import Document, Documents, NamedInput
-from ...text.reading.records import ReadOptions
 from ...text.reading.sample import sample_of
 from ...text.tokenization.vocabulary import Vocabulary
 from ..corpora import Source
@@ -50,10 +49,8 @@ class TextSample(NamedInput):
 def sampled(sources: Mapping[str, Source]) -> dict[str, Source]:
     """Text is replaced by a sample of it. Tokens stay as they are."""
     characters = _DRY_RUN_CHARS // max(len(sources), 1)
-    return {
-        name: Documents([TextSample(source, characters)], ReadOptions()) if isinstance(source, Documents) else source
-        for name, source in sources.items()
-    }
+    texts = {name: source for name, source in sources.items() if isinstance(source, Documents)}
+    return dict(sources) | {name: Documents([TextSample(text, characters)]) for name, text in texts.items()}
 
 
 def sampled_share(source: Source) -> float | None:

@@ -9,7 +9,7 @@ from ...checkpointing.position import DataPosition, epoch_length
 from ...data.sampling.stream import SampleStream
 from ...interfaces import CollateFn
 from ...text.reading.documents import Documents
-from ...training.checks.preflight import check_savable
+from ...training.checks.setup import check_savable
 from ...training.plan import DataSize, RunPlan
 from ..streams import RecipeData, training_stream
 from .corpus_size import sampled_share

@@ -21,11 +21,9 @@ from ...training.compilation import obstacle_to_blocks, wants_blocks
 from ...training.loader import first_batches, micro_batch_place
 from ...training.plan import RunPlan
 from ..settings.arguments import RecipeArguments
-from ..settings.batch import divisors
-from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, size_for
+from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, divisors, size_for
 from .machines import Machine
-from .sizes import StateBytes
-from .step import StepModel
+from .step import StateBytes, StepModel
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +44,7 @@ class CorpusUse(NamedTuple):
 
 @dataclasses.dataclass
 class RunEstimate:
-    """Estimates for a `plan`.
-
-    Attributes:
-        steps_done: Those of the checkpoint that the run resumes.
-        compiled: Whether the blocks are compiled. By default it is predicted.
-    """
+    """Estimates for a `plan`."""
 
     model: torch.nn.Module
     args: RecipeArguments
@@ -59,8 +52,8 @@ class RunEstimate:
     plan: RunPlan
     stream: SampleStream
     collator: CollateFn
-    steps_done: int = 0
-    compiled: bool | None = None
+    steps_done: int = 0  # Those of the checkpoint that the run resumes.
+    compiled: bool | None = None  # Whether the blocks are compiled. By default it is predicted.
 
     @functools.cached_property
     def row(self) -> StepTotals:
@@ -145,23 +138,18 @@ class RunEstimate:
         sharded = machine if machine.topology.weight_shards > 1 else fsdp2
         for recompute, other in itertools.product((False, True), (machine, sharded)):
             step = dataclasses.replace(self.step, machine=other, recompute=recompute)
-            if rows := max(
-                (n for n in divisors(share) if n <= plan.micro_batch and step.fits(n, share // n)), default=0
-            ):
+            fitting = (n for n in divisors(share) if n <= plan.micro_batch and step.fits(n, share // n))
+            if rows := max(fitting, default=0):
                 flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (other != machine)
                 if rows < plan.micro_batch:
                     flags.append(f"--global_batch_size {plan.global_batch} --per_device_train_batch_size {rows}")
                 if recompute:  # Older versions of transformers have only the second name.
                     is_renamed = hasattr(self.args, "activation_checkpointing")
                     flags.append("--activation_checkpointing" if is_renamed else "--gradient_checkpointing")
-                needed = self._memory(step, rows, share // rows)
-                logger.warning(
-                    "That does not fit. Use %s, which takes about %s.", ", and ".join(flags), gigabytes(needed)
-                )
+                needed = gigabytes(self._memory(step, rows, share // rows))
+                logger.warning("That does not fit. Use %s, which takes about %s.", ", and ".join(flags), needed)
                 return
-        logger.warning(
-            "That does not fit, even sharded and row by row. Use more devices, a smaller model, or --use_peft."
-        )
+        logger.warning("That does not fit, even sharded and row by row. Use more GPUs, a smaller model or --use_peft.")
 
     def _log_time(self) -> None:
         args, machine = self.args, self.machine
@@ -181,9 +169,8 @@ class RunEstimate:
             hours = step * min(every or steps_left, steps_left)
             if hours > _LONG_WAIT_HOURS:
                 hourly = max(int(float(f"{1 / step:.1g}")), 1)
-                logger.warning(
-                    "The first %s is %.3g hours away. %s %d gives one about hourly.", event, hours, flag, hourly
-                )
+                message = "The first %s is %.3g hours away. %s %d gives one about hourly."
+                logger.warning(message, event, hours, flag, hourly)
 
     def _log_disk(self) -> None:
         args, state = self.args, StateBytes.of(self.model, self.args)
@@ -202,13 +189,9 @@ class RunEstimate:
         ratio = tokens / parameters
         logger.info("Budget: %.3g tokens a parameter. At %d, it would suit %s.", ratio, TOKENS_PER_PARAMETER, suited)
         if ratio < _FEW_TOKENS:
-            logger.warning(
-                "That is few tokens for this model. Unless this is a trial, train longer, or use a smaller model."
-            )
+            logger.warning("That is few tokens for this model. Unless this is a trial, train longer or shrink it.")
         elif ratio > _MANY_TOKENS:
-            logger.warning(
-                "That is many tokens for this model. A larger one would reach a lower loss in the same time."
-            )
+            logger.warning("That is many tokens for this model. A larger one would reach a lower loss as quickly.")
 
     def _every(self, strategy: str, steps: float | None) -> int:
         """Steps between two events, or 0 for never."""

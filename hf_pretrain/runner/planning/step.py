@@ -5,6 +5,7 @@ Bytes and launches are fitted to PyTorch's allocator and kernels on a mock GPU: 
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import torch
 
@@ -16,10 +17,10 @@ from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
 from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal
 from ...training.optim.muon import ROUND_ELEMENTS
+from ...training.optim.optimizers import is_hidden_matrix, looked_up
 from ..settings.arguments import RecipeArguments
-from ..settings.batch import divisors
+from ..settings.rules import divisors
 from .machines import Machine
-from .sizes import BlockSizes, StateBytes
 
 # Bytes kept for the backward pass, for each of `BlockSizes.features`. By (compiled, gated): in 16 bits, and in fp32.
 _KEPT = {(False, False): (2.7, 4.0), (False, True): (3.5, 5.2), (True, False): (2.2, 3.8), (True, True): (2.0, 4.0)}
@@ -35,6 +36,56 @@ _LAUNCH_SECONDS = 12e-6  # With Python's work around it.
 # The share of a data sheet's figure that a whole step reaches. It is assumed: 85% of what single kernels reach.
 _MATMUL, _ATTENTION, _BANDWIDTH = 0.69, 0.39, 0.76
 _FIXED_COST = 1.05  # A micro-batch is large enough once it takes only this much longer than its rows need.
+_GATES = ("gate_proj", "wi_0", "Wi", "gate_up_proj")
+
+
+class StateBytes(NamedTuple):
+    """Bytes, in fp32."""
+
+    frozen: int
+    trained: int
+    optimizer: int
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, args: RecipeArguments) -> "StateBytes":
+        tables = looked_up(model)
+        sizes = [(one, 4 * full_shape(one).numel()) for one in model.parameters()]
+        trained = [(one, size) for one, size in sizes if one.requires_grad]
+        moments = sum(size * (1 if is_hidden_matrix(one, tables, args) else 2) for one, size in trained)
+        total = sum(size for _, size in trained)
+        return cls(sum(size for _, size in sizes) - total, total, moments)
+
+
+class BlockSizes(NamedTuple):
+    """The model without its embeddings and its head."""
+
+    layers: int
+    heads: int
+    matrices: int
+    weights: int
+    features: int  # The inputs and outputs of all the matrices that one token passes through.
+    gated: bool
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> "BlockSizes":
+        config, head = config_of(model), head_matrix(model)
+        config = config.get_text_config() if hasattr(config, "text_config") and config else config
+        shapes = {
+            f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): full_shape(weight)
+            for name, module in model.named_modules()
+            if type(module).__name__.endswith(("Linear", "Conv1D", "Experts"))
+            for own, weight in module.named_parameters(recurse=False)
+            if weight is not head and len(full_shape(weight)) >= 2
+        }
+        experts = getattr(config, "num_experts_per_tok", 1)
+        return cls(
+            layers=getattr(config, "num_hidden_layers", 1) * (1 + getattr(config, "is_encoder_decoder", False)),
+            heads=getattr(config, "num_attention_heads", 1),
+            matrices=len(shapes),
+            weights=sum(shape.numel() for shape in shapes.values()),
+            features=sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in shapes.values()),
+            gated=any(name.endswith(_GATES) for name in shapes),
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,6 +51,8 @@ _BY_SIZE: dict[str, dict[str, Any]] = {
 }
 _LORA_LEARNING_RATE = 5e-4  # Ten times that of full training, as adapters usually need.
 _FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "batch": 8}
+_LEAST = dict.fromkeys(["lora_r", "lora_alpha", "num_threads", "global_batch_size", "max_eval_samples"], 1)
+_LEAST |= {"extend_vocab": 0, "num_previews": 0}
 
 
 @dataclasses.dataclass
@@ -73,18 +75,14 @@ class RecipeArguments(PretrainArguments):
 
     train_file: list[str] | None = flag(None, "Text files, globs, folders, prepared corpora or token files.")
     train_weights: list[float] | None = flag(None, "A sampling weight for each --train_file. By default its size.")
-    temperature: float = flag(
-        1.0, "Raise the weights to the power 1 / temperature. Above 1, small corpora are sampled more."
-    )
+    temperature: float = flag(1.0, "Weights become weight ** (1 / temperature). Above 1 favours small corpora.")
     validation_file: list[str] | None = flag(None, "Evaluation data. By default some documents are held out.")
     validation_share: float = flag(0.02, "The fraction of the tokens to hold out, up to 2 million tokens.")
     max_eval_samples: int = flag(512, "The maximum number of rows to evaluate on.")
     dataset_name: str | None = flag(None, "A dataset on the Hub to train on. It is streamed.")
     dataset_config: str | None = flag(None, "The configuration of --dataset_name.")
     dataset_split: str = flag("train", "The split of --dataset_name.")
-    max_documents: int | None = flag(
-        None, "The maximum number of documents to read. With weighted corpora, it applies to each."
-    )
+    max_documents: int | None = flag(None, "Read at most this many documents, from each weighted corpus.")
     text_column: str | list[str] = flag("text", "The field with the text. a.b is nested; several are joined.")
     encoding: str | None = flag(None, "The encoding of text files. By default detected for each file.")
     document_unit: Literal["line", "block", "file"] = flag("line", "What counts as one document in a .txt file.")
@@ -92,9 +90,7 @@ class RecipeArguments(PretrainArguments):
     file_format: FileFormat = flag("auto", "Read every text file in this format, whatever it looks like.")
     deduplicate: bool = flag(False, "Keep only the first of documents that have exactly the same text.")
     delimiter: str | None = flag(None, "The delimiter of CSV files. By default detected from the header.")
-    quoting: Literal["auto", "excel", "none"] = flag(
-        "auto", "Whether quotes in CSV files enclose cells (excel) or are text (none)."
-    )
+    quoting: Literal["auto", "excel", "none"] = flag("auto", "CSV quotes enclose cells (excel), or are text (none).")
     skip_broken: bool = flag(False, "Skip records that cannot be read, and report their number.")
     dtype: str | None = flag(None, "The dtype of token files with no header: uint16, int32 or uint32.")
 
@@ -118,13 +114,9 @@ class RecipeArguments(PretrainArguments):
     lora_r: int = flag(16, "The rank of the adapters.")
     lora_alpha: int = flag(32, "The adapters are scaled by lora_alpha / lora_r.")
     lora_dropout: float = flag(0.05, "The dropout rate of the adapters' inputs.")
-    lora_target_modules: list[str] | None = flag(
-        None, "The layers to adapt. By default all linear layers but the head."
-    )
+    lora_target_modules: list[str] | None = flag(None, "The layers to adapt. By default all linear ones but the head.")
     max_length: int = flag(512, "Tokens in a row, special tokens included.")
-    pad_to_multiple_of: int | None = flag(
-        None, "Pad rows to a multiple of this. By default up to 64 on a GPU, which gives few shapes."
-    )
+    pad_to_multiple_of: int | None = flag(None, "Pad rows to a multiple of this. By default up to 64 on a GPU.")
     torch_compile: bool | None = dataclasses.field(  # type: ignore[assignment]
         default=None,
         metadata={
@@ -133,13 +125,9 @@ class RecipeArguments(PretrainArguments):
             "const": True,
         },
     )
-    num_threads: int | None = flag(
-        None, "CPU threads for each process. By default a single CPU process uses all cores."
-    )
+    num_threads: int | None = flag(None, "CPU threads for each process. A single CPU process uses all cores.")
 
-    global_batch_size: int | None = flag(
-        None, "Rows in an optimizer step, on all devices. Accumulation follows from it."
-    )
+    global_batch_size: int | None = flag(None, "Rows in an optimizer step, on all devices. Sets the accumulation.")
     dry_run: bool = flag(False, "Check the settings and print the plan. Trains and writes nothing.")
     plan_gpus: str | None = flag(None, "With --dry_run: plan for these GPUs, such as 8xH100 or 4xA100-40GB.")
 
@@ -205,12 +193,18 @@ class RecipeArguments(PretrainArguments):
         try:
             stages = json.loads(self.stages or "[]")
         except ValueError as error:
-            raise InputError(
-                f"--stages is not valid JSON ({error}). It is easier to write in a --config file."
-            ) from None
+            raise InputError(f"--stages is not valid JSON ({error}). A --config file is easier.") from None
         return stages if isinstance(stages, list) else [stages]
 
     def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise InputError(f"{name} is {getattr(self, name)}: give {least} or more.")
+        for name in ("dropout", "lora_dropout"):
+            if not 0 <= (getattr(self, name) or 0) < 1:
+                raise InputError(f"{name} is {getattr(self, name)}: give a rate from 0 to below 1, such as 0.1.")
+        if not 0 < self.validation_share < 1 and not (self.validation_share == 0 and self.validation_file):
+            raise InputError(f"validation_share is {self.validation_share}: give a fraction between 0 and 1.")
         if self.dtype and ("float" in self.dtype or self.dtype in ("auto", "bf16", "fp16", "fp32", "half")):
             raise InputError(
                 f"--dtype {self.dtype}: that flag is the type of the ids in token files. Weights are kept in fp32, and "
@@ -218,35 +212,13 @@ class RecipeArguments(PretrainArguments):
             )
         if (self.use_peft or self.extend_vocab) and not self.model_name_or_path:
             raise InputError("--use_peft and --extend_vocab adapt a trained model. Name it with --model_name_or_path.")
-        if min(self.lora_r, self.lora_alpha) < 1 or not 0 <= self.lora_dropout < 1:
-            raise InputError("lora_r and lora_alpha must be 1 or more, and lora_dropout from 0 to below 1.")
-        if min(self.extend_vocab, self.num_previews) < 0:
-            raise InputError("extend_vocab and num_previews must be 0 or more.")
-        lora_flags = [
-            name
-            for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
-            if getattr(self, name) != getattr(RecipeArguments, name)
-        ]
-        if lora_flags and not self.use_peft:
-            raise InputError(f"--{lora_flags[0]} has no effect without --use_peft. Add that, or leave it out.")
+        for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"):
+            if getattr(self, name) != getattr(RecipeArguments, name) and not self.use_peft:
+                raise InputError(f"--{name} has no effect without --use_peft. Add that, or leave it out.")
         if self.model_name_or_path and self.config_name:
-            raise InputError(
-                "--model_name_or_path continues from weights, and --config_name starts from scratch. Keep one."
-            )
-        if not 0 < self.validation_share < 1 and not (self.validation_share == 0 and self.validation_file):
-            raise InputError(
-                f"validation_share is {self.validation_share}: give a fraction between 0 and 1, such as 0.02."
-            )
-        if self.dropout is not None and not 0 <= self.dropout < 1:
-            raise InputError(f"dropout is {self.dropout}: give a rate from 0 to 1, such as 0.1.")
-        if self.num_threads is not None and self.num_threads < 1:
-            raise InputError(f"num_threads is {self.num_threads}: give 1 or more.")
-        if self.global_batch_size is not None and self.global_batch_size < 1:
-            raise InputError(f"global_batch_size is {self.global_batch_size}: give 1 or more.")
+            raise InputError("--model_name_or_path continues from weights, and --config_name starts anew. Keep one.")
         if self.plan_gpus and not self.dry_run:
             raise InputError("--plan_gpus only plans. Add --dry_run, or leave it out.")
         if self.dry_run and not self.trains:
             raise InputError("--dry_run plans training, and this command only evaluates. Leave one out.")
-        if self.max_eval_samples < 1:
-            raise InputError(f"max_eval_samples is {self.max_eval_samples}: give 1 or more.")
         super().__post_init__()

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import functools
 import json
 import re
 import shutil
@@ -32,7 +33,6 @@ class _Parser(HfArgumentParser):
         super().__init__(DataClassType(kind), allow_abbrev=False)
         self.kind = kind
         self.register("type", int, _count)
-        self.add_argument("--help-all", "--help_all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS)
 
     def format_help(self, everything: bool = False) -> str:
         return help_text(self.kind, self.prog, shutil.get_terminal_size(fallback=(100, 50)).columns, everything)
@@ -46,30 +46,19 @@ def _count(word: str) -> int:
     found = re.fullmatch(r"([-+]?(?:\d{1,3}(?:,\d{3})+|[\d_]*\.?\d+)(?:e\+?\d\d?)?)([kmbgt]?)", word.strip().lower())
     value = found and Fraction(re.sub("[,_]", "", found[1])) * _UNITS[found[2]]
     if not isinstance(value, Fraction) or value.denominator != 1:
-        raise argparse.ArgumentTypeError(
-            f"invalid int value: {word!r}. Give a whole number, such as 1000, 500M or 2e10"
-        )
+        raise argparse.ArgumentTypeError(f"invalid int value: {word!r}. Give a whole number, such as 500M or 2e10")
     return int(value)
-
-
-class _HelpAll(argparse.Action):
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        assert isinstance(parser, _Parser)
-        sys.stdout.write(parser.format_help(everything=True))
-        parser.exit()
 
 
 def parse_flags(kind: type[RecipeArguments], argv: Sequence[str] | None = None) -> Json:
     """The settings that the user gave. Flags win over the config file. An empty list in the file gives None."""
     parser = _Parser(kind)
     names = [field.name for field in dataclasses.fields(kind) if field.init]
-    given = _parse(parser, names, sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else argv
+    if {"--help-all", "--help_all"} & set(words):
+        print(parser.format_help(everything=True), end="")
+        parser.exit()
+    given = _parse(parser, names, words)
     if "config" in given:
         given = _from_file(Path(given.pop("config")), parser, names) | given
     if token := given.get("hub_token"):  # wandb records the command line.
@@ -112,11 +101,7 @@ def _from_file(path: Path, parser: argparse.ArgumentParser, names: list[str]) ->
         if name == "report_to":
             values[name] = items
             continue
-        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
-        words = [
-            word.removesuffix(".0") if isinstance(item, float) else word
-            for item, word in zip(items, words, strict=True)
-        ]
+        words = list(map(_as_word, items))
         if name.endswith("_strategy") and value is False:  # YAML reads a bare `no` as false.
             words = ["no"]
         try:
@@ -126,8 +111,14 @@ def _from_file(path: Path, parser: argparse.ArgumentParser, names: list[str]) ->
     return values
 
 
+def _as_word(value: object) -> str:
+    word = json.dumps(value) if isinstance(value, dict) else str(value)
+    return word.removesuffix(".0") if isinstance(value, float) else word
+
+
 def _load(path: Path) -> dict[Any, Any]:
-    readers: Json = {".toml": tomllib.loads, ".json": _load_json, ".yaml": _load_yaml, ".yml": _load_yaml}
+    load_json = functools.partial(json.loads, object_pairs_hook=_unique)
+    readers: Json = {".toml": tomllib.loads, ".json": load_json, ".yaml": _load_yaml, ".yml": _load_yaml}
     if path.suffix.lower() not in readers:
         raise InputError(f"--config {path} must end in .toml, .yaml or .json.")
     try:
@@ -147,10 +138,6 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
             raise ValueError(f"{key} is set twice. Keep one.")
         values[key] = value
     return values
-
-
-def _load_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
 
 
 def _load_yaml(text: str) -> Any:

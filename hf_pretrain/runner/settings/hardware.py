@@ -31,15 +31,11 @@ def hardware_defaults(given: Json, max_length: int = 512) -> Json:
     elif on_cpu or not torch.cuda.is_available():
         return {"pad_to_multiple_of": 64} if compiled else {}
     else:  # AMD's cards have bf16, and no TF32.
-        generation, defaults = (
-            torch.cuda.get_device_capability()[0],
-            {"tf32": True} if is_torch_tf32_available() else {},
-        )
+        generation = torch.cuda.get_device_capability()[0]
+        defaults = {"tf32": True} if is_torch_tf32_available() else {}
     # cuDNN's attention builds a plan for each shape. So rows get few lengths.
-    multiple = (
-        8 if given.get("torch_compile") is False else 64 if max_length >= 512 else 32 if max_length >= 256 else 16
-    )
-    defaults["pad_to_multiple_of"] = multiple
+    multiple = 64 if max_length >= 512 else 32 if max_length >= 256 else 16
+    defaults["pad_to_multiple_of"] = 8 if given.get("torch_compile") is False else multiple
     named = given.keys() & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
     return defaults | ({"bf16": True} if generation >= 8 and not named else {})
 

@@ -70,22 +70,15 @@ _NAME_WIDTH = 33
 
 
 class Flag(NamedTuple):
-    """One flag, as the help shows it.
-
-    Attributes:
-        default: Empty if there is none to show.
-        default_varies: Whether the model size, or starting from weights, changes the default.
-        stock: Whether only `transformers` declares it.
-        common: Whether `--help` describes it. Otherwise it only names it.
-    """
+    """One flag, as the help shows it."""
 
     name: str
     help: str
     choices: tuple[str, ...]
-    default: str
-    default_varies: bool
-    stock: bool
-    common: bool
+    default: str  # Empty if there is none to show.
+    default_varies: bool  # Whether the model size, or starting from weights, changes the default.
+    stock: bool  # Whether only `transformers` declares it.
+    common: bool  # Whether `--help` describes it. Otherwise it only names it.
 
 
 def grouped_flags(kind: type[RecipeArguments]) -> dict[str, list[Flag]]:

@@ -12,8 +12,8 @@ from ...distributed.collectives import launched_size
 from ...errors import InputError
 from ...interfaces import Json
 from .arguments import RecipeArguments
-from .batch import split_batch
 from .hardware import hardware_defaults, parse_gpus
+from .rules import split_batch
 from .stored import settings_to_resume
 
 Arguments = TypeVar("Arguments", bound=RecipeArguments)
@@ -22,20 +22,10 @@ _MICRO_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batc
 
 
 class Settings(Generic[Arguments]):
-    """The constructor resolves all that is known at the start. `derive` adds what depends on the model.
-
-    Args:
-        flags: What `parse_flags` gave. A None removes the checkpoint's value.
-
-    Attributes:
-        args: What the script sees as `recipe.args`.
-        given: The values of the flags and the config file.
-        stored: The values that come from the checkpoint.
-        values: All resolved values, as `settings.json` has them.
-    """
+    """The constructor resolves all that is known at the start. `derive` adds what depends on the model."""
 
     def __init__(self, kind: type[Arguments], flags: Json, checkpoint: Checkpoint | None = None) -> None:
-        self.given = given_in(flags)
+        self.given = given_in(flags)  # The flags and the config file. A None in `flags` only removes a stored value.
         self.stored = settings_to_resume(kind, checkpoint, flags) if checkpoint else {}
         chosen: Json = (self.stored if checkpoint else kind.new_runs) | self.given
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" or chosen.get("deepspeed"):
@@ -48,12 +38,11 @@ class Settings(Generic[Arguments]):
         self.devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
         values |= self._split_batch(values.get("global_batch_size"), (declared | values)[_MICRO_BATCH])
         values.setdefault(_EVAL_BATCH, (declared | values)[_MICRO_BATCH])
-        args = self.args = make_arguments(kind, values)
+        args = self.args = make_arguments(kind, values)  # What the script sees as `recipe.args`.
 
         values |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}  # The launcher may have chosen.
-        self.values = {
-            name: value for name, value in (declared | values).items() if name not in ("hub_token", "config")
-        }
+        self.values = declared | values  # What `settings.json` holds.
+        del self.values["hub_token"], self.values["config"]
         args.resume_from_checkpoint = str(checkpoint.path) if checkpoint else None
         self._written = {name: getattr(args, name) for name in self.values}
 

@@ -6,6 +6,7 @@ They are tuned at width 128 only. `docs/scaling.md` gives the reason for each, a
 import math
 from typing import NamedTuple
 
+from ...arithmetic import ceil_div
 from ...interfaces import Json
 
 TOKENS_PER_PARAMETER = 20  # The ratio that gives the lowest loss for its compute (Hoffmann et al., 2022).
@@ -15,6 +16,7 @@ _BATCH_FACTOR, _BATCH_EXPONENT = 0.58, 0.571  # Tokens in a step, by the run's t
 _FEWEST_ROWS = 8
 _TUNED_WIDTH, _TUNED_STEPS = 128, 400
 _CAUSAL_SIZES = {"tiny": 1.8e6, "small": 1.3e7, "125m": 1.25e8, "350m": 3.5e8, "1b": 1e9, "3b": 3e9}
+BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class Scale(NamedTuple):
@@ -68,3 +70,14 @@ def derive(scale: Scale, given: Json) -> Json:
         "dropout": 0.1 if scale.passes > MANY_PASSES else 0.0,
     }
     return {name: float(f"{value:.3g}") if isinstance(value, float) else value for name, value in values.items()}
+
+
+def divisors(rows: int) -> list[int]:
+    return [size for size in range(1, rows + 1) if rows % size == 0]
+
+
+def split_batch(rows: int, largest: int, devices: int) -> tuple[int, int]:
+    """The micro-batch, of at most `largest` rows, and the accumulation steps. Each device gets an equal share."""
+    share = ceil_div(rows, devices)
+    micro_batch = max(size for size in divisors(share) if size <= largest)
+    return micro_batch, share // micro_batch

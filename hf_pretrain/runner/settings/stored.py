@@ -82,8 +82,8 @@ def settings_to_resume(kind: type[RecipeArguments], checkpoint: Checkpoint, flag
         replaced |= {"bf16", "fp16"}
     if unknown := sorted(local.keys() - stored.keys() - replaced):
         raise InputError(
-            f"{checkpoint.path} was trained with --{unknown[0]} {local[unknown[0]]}, and does not record its full path. "
-            f"Give --{unknown[0]} again."
+            f"{checkpoint.path} was trained with --{unknown[0]} {local[unknown[0]]}, and has only that name. "
+            f"Give --{unknown[0]} again, with its full path."
         )
     fixed = ["add_unknown_characters", "extend_vocab", "use_peft", "lora_r", "lora_alpha", "lora_target_modules"]
     if not (stored.get("model_name_or_path") or stored.get("config_name")):

@@ -66,13 +66,13 @@ def mapping_records(
         if not isinstance(row, dict):
             yield number, row
         elif column is not None:
-            yield number, text_in(row, column, options.legacy)
+            yield number, text_in(row, column, options.literal)
         elif all(value is None for value in row.values()):
             yield number, None
         else:
             unmatched.append((number, row))
             if (column := find_column(row, options.columns)) is not None:
-                yield from ((at, text_in(earlier, column, options.legacy)) for at, earlier in unmatched)
+                yield from ((at, text_in(earlier, column, options.literal)) for at, earlier in unmatched)
             elif len(unmatched) == _ROWS_SEARCHED:
                 break
     if column is None and unmatched:

@@ -79,21 +79,23 @@ class HubDataset(NamedInput):
             ) from error
 
 
-class Documents:
+class Documents(NamedInput):
     """The texts of `inputs`, in order. After a pass, `skipped` counts what was left out, by reason.
 
     `inputs` is a path, a folder, a glob, a dataset of rows, or a list of these.
     """
 
-    def __init__(self, inputs: TextInputs, options: ReadOptions, selection: Selection | None = None) -> None:
-        self.options = options
-        selection = (selection or Selection())._replace(legacy=options.legacy)
+    def __init__(
+        self, inputs: TextInputs, options: ReadOptions | None = None, selection: Selection | None = None
+    ) -> None:
+        options = self.options = options or ReadOptions()
+        selection = (selection or Selection())._replace(literal=options.literal)
         self.sources: list[_PathOrRows] = []
         for item in inputs if isinstance(inputs, list | tuple) else [inputs]:
             if isinstance(item, dict):
                 raise InputError("Got a dict, or a dataset with splits. Pass one dataset, such as dataset['train'].")
             self.sources += find_text_files(item, selection) if isinstance(item, str | os.PathLike) else [item]
-        if not options.legacy:
+        if not options.literal:
             kept = dict.fromkeys(once_each((one for one in self.sources if isinstance(one, Path)), selection), True)
             self.sources = [one for one in self.sources if not isinstance(one, Path) or kept.pop(one, False)]
         if not self.sources:

@@ -27,17 +27,11 @@ _SPLIT = re.compile(r"(?<![^\W\d_])(train|val|valid|validation|dev|eval|test)(?:
 
 
 class Selection(NamedTuple):
-    """Which files of a folder or a glob count.
+    """Which files of a folder or a glob count."""
 
-    Attributes:
-        split: Of a dataset that has several, the one to read: train or validation.
-        without: Resolved paths to leave out, because they are the validation data.
-        legacy: Select the same files as the first release, for a run that it began.
-    """
-
-    split: str = "train"
-    without: Collection[Path] = ()
-    legacy: bool = False
+    split: str = "train"  # Of a dataset that has several, the one to read: train or validation.
+    without: Collection[Path] = ()  # Resolved paths to leave out, because they are the validation data.
+    literal: bool = False  # Take every file, also repeated ones, those of other splits, and those of a run.
 
 
 def matches(name: PathLike) -> list[Path]:
@@ -59,8 +53,8 @@ def walk(path: Path, selection: Selection, is_unit: Callable[[Path], bool] = lam
             return
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         names = {entry.name for entry in entries}
-        is_output = not selection.legacy and any(marks <= names for marks in _OUTPUT_MARKS)
-        if not selection.legacy and (folder.resolve() in entered or (is_output and folder != path)):
+        is_output = not selection.literal and any(marks <= names for marks in _OUTPUT_MARKS)
+        if not selection.literal and (folder.resolve() in entered or (is_output and folder != path)):
             logger.info("Skipping %s: %s.", folder, "it holds a run or a tokenizer" if is_output else "a second link")
             return
         entered.add(folder.resolve())
@@ -75,7 +69,7 @@ def walk(path: Path, selection: Selection, is_unit: Callable[[Path], bool] = lam
 
 def select(name: PathLike, files: list[Path], selection: Selection) -> list[Path]:
     """Of the `files` that a folder or a glob stands for, those of the wanted split that are not validation data."""
-    if selection.legacy or len(files) < 2:
+    if selection.literal or len(files) < 2:
         return files
     root = len(os.path.commonpath(files))
     splits = [_split_of(str(path)[root:]) for path in files]
@@ -113,7 +107,7 @@ def _split_of(relative: str) -> str | None:
 def once_each(files: Iterable[Path], selection: Selection) -> list[Path]:
     """Drop repeated files: a second name or link, or the compressed copy of an uncompressed file."""
     named = dict.fromkeys(files)
-    if selection.legacy:
+    if selection.literal:
         return list(named)
     first: dict[object, Path] = {}
     repeats = []
@@ -145,8 +139,8 @@ def find_text_files(name: PathLike, selection: Selection) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        found = list(walk(path, selection, lambda folder: not selection.legacy and _is_corpus(folder)))
-        readable = [one for one in found if format_of(one) or (has_dump_name(one) and not selection.legacy)]
+        found = list(walk(path, selection, lambda folder: not selection.literal and _is_corpus(folder)))
+        readable = [one for one in found if format_of(one) or (has_dump_name(one) and not selection.literal)]
         if not readable:
             known = f"{', '.join(FORMATS)}, each also as .gz, .zst, .bz2 or .xz"
             raise InputError(f"The folder {path} holds no text files. These are read: {known}.")

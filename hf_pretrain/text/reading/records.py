@@ -20,7 +20,7 @@ _LATER_OPTIONS = ("document_separator", "file_format")
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """`legacy` reads files as the first release did, for a run that it began. The rest are the flags."""
+    """`literal` takes a file for what its name says, and looks for no wrapper or title. The rest are the flags."""
 
     text_column: str | Sequence[str] = "text"
     encoding: str | None = None
@@ -31,12 +31,12 @@ class ReadOptions:
     max_documents: int | None = None
     document_separator: str | Sequence[str] | None = None
     file_format: FileFormat = "auto"
-    legacy: bool = False
+    literal: bool = False
 
     @classmethod
-    def from_flags(cls, flags: object, legacy: bool = False) -> "ReadOptions":
-        names = (field.name for field in dataclasses.fields(cls) if field.name != "legacy")
-        return cls(**{name: getattr(flags, name) for name in names}, legacy=legacy)
+    def from_flags(cls, flags: object, literal: bool = False) -> "ReadOptions":
+        names = (field.name for field in dataclasses.fields(cls) if field.name != "literal")
+        return cls(**{name: getattr(flags, name) for name in names}, literal=literal)
 
     @property
     def columns(self) -> list[str]:
@@ -52,7 +52,7 @@ class ReadOptions:
         values = dataclasses.asdict(self) | {"document_separator": self.separators or None}
         values["text_column"] = self.columns[0] if len(self.columns) == 1 else self.columns
         unset = [name for name in _LATER_OPTIONS if values[name] == getattr(ReadOptions, name)]
-        return {name: value for name, value in values.items() if name not in (*unset, "legacy")}
+        return {name: value for name, value in values.items() if name not in (*unset, "literal")}
 
     def __post_init__(self) -> None:
         if not self.columns or "" in self.separators:

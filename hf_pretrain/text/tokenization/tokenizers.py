@@ -2,13 +2,14 @@
 
 import collections
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from ...errors import InputError, first_line
+from ...errors import InputError, explain_remote_code, first_line
 from ..characters import is_han
 
 if TYPE_CHECKING:
@@ -28,17 +29,12 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
     except (OSError, ValueError, ImportError) as error:
         # transformers also names these packages when the folder has no tokenizer at all.
         has_no_model_file = Path(name).is_dir() and not any(Path(name).glob("*.model"))
-        if not has_no_model_file and any(
-            word in str(error).lower() for word in ("tiktoken", "sentencepiece", "protobuf")
-        ):
+        if not has_no_model_file and re.search("tiktoken|sentencepiece|protobuf", str(error), re.IGNORECASE):
             raise InputError(
                 f"{name} has a tokenizer.model and no tokenizer.json. To convert it, transformers needs two packages: "
                 "pip install sentencepiece protobuf. If they are installed, the file is damaged, or is one of tiktoken."
             ) from error
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{name} needs Python code from its own repo. If you trust it, add --trust_remote_code."
-            ) from error
+        explain_remote_code(name, error)
         advice = "Give a Hub id, or a folder that holds a tokenizer.json."
         raise InputError(f"Cannot load the tokenizer {name!r}: {first_line(error)} {advice}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds this if the files are missing.

@@ -12,10 +12,6 @@ from ...metrics.step_stats import read_totals
 PATIENCE = 10  # Steps. The losses are read this often, so the device is not waited for at every step.
 
 
-class Diverged(InputError):
-    """The loss has stayed non-finite."""
-
-
 class DivergenceGuard:
     def __init__(self) -> None:
         self._unread: list[tuple[int, range | None, torch.Tensor]] = []
@@ -45,9 +41,9 @@ class DivergenceGuard:
         if len(self._bad) >= PATIENCE:
             raise self._error("The loss has not been finite since", *self._bad[0])
 
-    def _error(self, what: str, step: int, samples: range | None) -> Diverged:
+    def _error(self, what: str, step: int, samples: range | None) -> InputError:
         data = "" if samples is None else f" (samples {samples[0]:,} to {samples[-1]:,})"
-        return Diverged(
+        return InputError(
             f"{what} step {step}{data}. The last good checkpoint is kept. Resume from it with a lower --learning_rate, "
             "with --bf16 in place of --fp16, or with --skip_samples to jump past that data."
         )

@@ -1,16 +1,19 @@
-"""Check the launch and the model before the first step."""
+"""Check the launch, the model and the first save, before the first step."""
 
 import logging
 import os
+import re
+import tempfile
 
 import torch
 from accelerate import Accelerator
+from transformers import GenerationConfig
 
 from ...distributed.collectives import check_one_job, rank
 from ...distributed.topology import Topology
 from ...errors import InputError
-from ...interfaces import TextCollator
-from ...modeling.facts import config_of
+from ...interfaces import TextCollator, tokenizer_of
+from ...modeling.facts import bare_model, config_of
 from ...modeling.token_ids import sub_configs
 from ..arguments import PretrainArguments
 
@@ -75,3 +78,33 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
         if rows_fill:
             raise InputError(message)
         logger.warning(message)
+
+
+def check_savable(model: torch.nn.Module, collator: object) -> None:
+    """Save the config, the generation config and the tokenizer into a scratch folder."""
+    bare = bare_model(model)
+    generation = getattr(bare, "generation_config", None)
+    if isinstance(generation, GenerationConfig):
+        _drop_ignored_settings(generation)
+    parts = {"config": config_of(bare), "generation config": generation, "tokenizer": tokenizer_of(collator)}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, part in parts.items():
+            try:
+                if part is not None:
+                    part.save_pretrained(folder)
+            except (ValueError, TypeError, AttributeError) as error:
+                reason = " ".join(str(error).split())
+                raise InputError(f"The model's {name} cannot be saved: {reason} Correct it, then train.") from error
+
+
+def _drop_ignored_settings(generation: GenerationConfig) -> None:
+    """Many published models set a temperature and no `do_sample`. `generate` ignores it, but saving it is refused."""
+    try:
+        generation.validate(strict=True)
+    except ValueError as error:
+        ignored = [name for name in re.findall(r"(?m)^- `(\w+)`", str(error)) if hasattr(generation, name)]
+        dropped = ", ".join(f"{name}={getattr(generation, name)}" for name in ignored)
+        for name in ignored:
+            setattr(generation, name, None)
+        if ignored:
+            logger.warning("Dropping %s from the generation config: with its other settings it has no effect.", dropped)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
@@ -27,7 +27,10 @@ def has_unused_parameters(model: torch.nn.Module, collator: object) -> bool:
     try:
         device = next(model.parameters()).device
         batch = {name: value.to(device) for name, value in batch.items()}
-        with probing(model, device, training=True), _without_checkpointing(model), torch.enable_grad():
+        with probing(model, device, training=True), torch.enable_grad(), contextlib.ExitStack() as stack:
+            for module in model.modules():
+                if vars(module).get("gradient_checkpointing"):  # It may hide layers from the graph.
+                    stack.enter_context(mock.patch.object(module, "gradient_checkpointing", False))
             logits = model(**model_inputs(bare, model, batch, causal=is_causal(model, collator)))["logits"]
     except Exception as error:  # A model may need a GPU, or more than this batch has. The search is always safe.
         logger.info("DDP will search for unused parameters, because a trial forward pass failed: %r", error)
@@ -57,19 +60,6 @@ def _may_branch(model: torch.nn.Module) -> bool:
             if is_list or next(module.parameters(recurse=False), None) is None:
                 return True
     return False
-
-
-@contextlib.contextmanager
-def _without_checkpointing(model: torch.nn.Module) -> Iterator[None]:
-    """Activation checkpointing may hide layers from the graph."""
-    checkpointed = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
-    try:
-        for module in checkpointed:
-            vars(module)["gradient_checkpointing"] = False
-        yield
-    finally:
-        for module in checkpointed:
-            vars(module)["gradient_checkpointing"] = True
 
 
 def _parameters_behind(output: torch.Tensor) -> set[int]:

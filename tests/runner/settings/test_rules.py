@@ -15,20 +15,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_pretrain as hp
-from hf_pretrain.modeling.init import initialize
-from hf_pretrain.modeling.config import apply_overrides
-from hf_pretrain.runner.planning.corpus_size import estimate_tokens
 from hf_pretrain.distributed.topology import Topology
+from hf_pretrain.modeling.config import apply_overrides
+from hf_pretrain.modeling.init import initialize
+from hf_pretrain.runner.planning.corpus_size import estimate_tokens
 from hf_pretrain.runner.planning.machines import machine_for
 from hf_pretrain.runner.planning.step import StepModel
-from hf_pretrain.runner.settings.batch import split_batch
-from ...launching import parse_settings
+from hf_pretrain.runner.settings.rules import split_batch
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.records import ReadOptions
 from hf_pretrain.text.tokenization.vocabulary import Vocabulary
 from hf_pretrain.training.optim.optimizers import make_optimizer
 
-from ...launching import final_weights, launch, run_recipe
+from ...launching import final_weights, launch, parse_settings, run_recipe
 from ...parts import arguments, distinct_documents, make_model, make_tokenizer, write_jsonl
 from ...recipes.test_recipes import read
 

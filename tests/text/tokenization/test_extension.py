@@ -6,9 +6,8 @@ import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hf_pretrain import InputError, prepare
-from hf_pretrain.text.tokenization.extension import extend_vocabulary
+from hf_pretrain.text.tokenization.extension import extend_vocabulary, sample_passages
 from hf_pretrain.text.tokenization.merges import learn_pieces
-from hf_pretrain.text.tokenization.passages import sample_passages
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 from hf_pretrain.text.tokenization.unknown import add_unknown_characters
 from hf_pretrain.text.tokenization.vocabulary import Vocabulary
