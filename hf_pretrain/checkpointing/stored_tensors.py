@@ -44,4 +44,4 @@ def _join_shards(reader: dcp.StorageReader) -> Iterator[tuple[str, torch.Tensor]
         if name.startswith("model.") and isinstance(stored, dcp.TensorStorageMetadata):
             tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
             load_shards({name: tensor}, reader)
-            yield name.removeprefix("model."), tensor
+            yield name.removeprefix("model.").replace(".default", ""), tensor  # As in an adapter's own file.

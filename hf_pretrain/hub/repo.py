@@ -166,7 +166,7 @@ def download_backup(address: str, folder: Path, token: str | None, only: str = "
 
 
 def _find_backup(repo_id: str, revision: str | None, path: str, token: str | None) -> str | None:
-    """The backup branch's commit if it has `path`. Else `revision` itself, where earlier releases put their backups.
+    """The backup branch's commit if it has `path`. Else `revision` itself, which may be a tag or a commit.
 
     Any other failure is raised: an outage must not send a run back to an older backup.
     """

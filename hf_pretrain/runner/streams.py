@@ -27,8 +27,8 @@ from ..modeling.token_ids import ids_of
 from ..text.characters import code_points
 from ..text.tokenization.vocabulary import Vocabulary
 from .corpora import as_corpus, named_sources, source_names
+from .corpus_size import sampled
 from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
-from .planning.corpus_size import sampled
 from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..distributed.collectives import on_main
-from ..storage import explain_write_errors
+from ..storage import checksum, explain_write_errors, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
+_WRITTEN = ".written.json"  # The checksums of the model files, as the run last wrote them.
 _RECORDS = "settings.json metrics.jsonl loss.png eval_results.json trainer_state.json"
 _MODEL_FILES = "config.json generation_config.json tokenizer*.json *_tokens*.json chat_template.jinja adapter/*.json"
 
@@ -25,9 +26,11 @@ def set_records_aside(folder: Path) -> None:
 
 @contextlib.contextmanager
 def keeping_model_files(folder: Path, in_place: bool) -> Iterator[None]:
-    """Around the final save. A file that it changes is put back if `in_place`, and otherwise kept as a `.bak`."""
+    """Around the final save. A user's file that it changes is put back if `in_place`, or else kept as a `.bak`."""
 
     def settle() -> None:
+        with explain_write_errors(folder):
+            write_json(folder / _WRITTEN, [checksum(path) for path in _matching(folder, _MODEL_FILES)])
         for path, backup in backups.items():
             if filecmp.cmp(path, backup, shallow=False):
                 backup.unlink()
@@ -43,9 +46,13 @@ def keeping_model_files(folder: Path, in_place: bool) -> Iterator[None]:
 
 
 def _back_up(folder: Path, patterns: str) -> dict[Path, Path]:
-    backups = {}
-    for path in {path for pattern in patterns.split() for path in folder.glob(pattern)}:
+    backups, ours = {}, read_json(folder / _WRITTEN) if (folder / _WRITTEN).exists() else []
+    for path in (path for path in _matching(folder, patterns) if checksum(path) not in ours):
         names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
         with explain_write_errors(folder):
             backups[path] = Path(shutil.copy(path, next(name for name in names if not name.exists())))
     return backups
+
+
+def _matching(folder: Path, patterns: str) -> set[Path]:
+    return {path for pattern in patterns.split() for path in folder.glob(pattern)}

@@ -87,7 +87,7 @@ def test_refusals(run):
     with pytest.raises(InputError, match="scheduler.pt is missing"):
         train(run, resume=str(run / "checkpoint-2"))
     (run / "checkpoint-6/checkpoint.json").write_text(json.dumps({"format_version": 4}))
-    with pytest.raises(InputError, match="version 3.*Upgrade"):
+    with pytest.raises(InputError, match="version 4.*Upgrade"):
         train(run)
 
 

@@ -15,7 +15,7 @@ from ..parts import documents, write_jsonl
 from .ranks import missing
 from .runs import train
 
-RELEASED = "9e8b57f"
+RELEASES = {"9e8b57f": 1, "1a417a8": 2}  # With the format of their checkpoints.
 
 
 @pytest.fixture(scope="session")
@@ -46,16 +46,21 @@ def import_from(folder):
     sys.path.insert(0, str(folder))
     import hf_pretrain.recipes
 
-    os.environ["HF_PRETRAIN_CACHE"] += "-released"
+    os.environ["HF_PRETRAIN_CACHE"] += f"-{folder.name}"
 
     assert hf_pretrain.recipes.__file__.startswith(str(folder))
 
 
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def released_tree(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASED], cwd=ROOT, capture_output=True)
+def released_tree(release, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        missing(f"this clone's history does not have the released commit {RELEASED}")
+        missing(f"this clone's history does not have the released commit {release}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder := tmp_path_factory.mktemp("released"))
     (folder / "recipes").rename(folder / "hf_pretrain/recipes")

@@ -6,6 +6,8 @@ import shutil
 import torch
 from safetensors.torch import load_file
 
+from hf_pretrain.checkpointing.checkpoint import Checkpoint
+
 from ..launching import flags, history
 from .ranks import run
 
@@ -43,6 +45,12 @@ def tensors(folder):
 
 def assert_identical(folder, other):
     torch.testing.assert_close(tensors(folder), tensors(other), rtol=0, atol=0)
+
+
+def assert_gives_its_tensors(checkpoint, final, file="model.safetensors"):
+    stored, wanted = dict(Checkpoint.open(checkpoint).tensors()), load_file(final / file)
+    assert stored.keys() >= wanted.keys()
+    torch.testing.assert_close({name: stored[name] for name in wanted}, wanted, rtol=0, atol=0)
 
 
 def read(path):

@@ -1,5 +1,6 @@
 """Every recipe under every back end, with the configs as shipped."""
 
+import json
 import re
 
 import pytest
@@ -7,8 +8,11 @@ import transformers as tf
 
 from hf_pretrain import PinyinInputModel
 
+from ..launching import flags
 from ..recipes.test_continued import publish
-from .runs import assert_identical, copy_halfway, read, series, tensors, train
+from .as_gpus import pretend
+from .ranks import run
+from .runs import assert_gives_its_tensors, assert_identical, copy_halfway, read, series, tensors, train
 
 LOADERS = {
     "bart": tf.AutoModelForSeq2SeqLM,
@@ -51,6 +55,7 @@ def test_it_trains_evaluates_saves_and_resumes(recipe, backend, finished, text, 
     matrix = max(tensors(folder).values(), key=lambda one: one.is_floating_point() * one.numel())
     assert not matrix.equal(matrix.bfloat16().float())  # It has more digits than a 16-bit copy would.
 
+    assert_gives_its_tensors(folder / "checkpoint-4", folder)
     assert "Resuming" in train(text, copy_halfway(folder, tmp_path), recipe, backend).check()
     assert_identical(tmp_path, folder)
 
@@ -115,6 +120,7 @@ def test_lora_with_new_tokens(recipe, backend, text, tmp_path):
     assert series(whole, "eval_loss")[-1] == pytest.approx(series(alone, "eval_loss")[-1], rel=0.02)
     train(text, cut := copy_halfway(whole, tmp_path / "cut"), recipe, backend, more=more).check()
     assert_identical(cut, whole)
+    assert_gives_its_tensors(whole / "checkpoint-4", whole / "adapter", "adapter_model.safetensors")
 
     only = f"--max_steps 0 --validation_file {text} --model_name_or_path"
     for name, model in (("merged", whole), ("adapter", whole / "checkpoint-4")):
@@ -127,3 +133,12 @@ def test_a_sharded_checkpoint_is_evaluated_under_fsdp2(finished, text, tmp_path)
     folder = finished("bart", "fsdp2_large")
     train(text, tmp_path, "bart", "fsdp2", more=f"--max_steps 0 --model_name_or_path {folder}/checkpoint-2").check()
     assert read(tmp_path / "eval_results.json")["eval_loss"] == pytest.approx(series(folder, "eval_loss")[0], rel=1e-5)
+
+
+def test_a_deepspeed_file_follows_the_settings_that_go_by_rule(text, tmp_path):
+    auto = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
+    (config := tmp_path / "zero.json").write_text(json.dumps(auto | {"zero_optimization": {"stage": 2}}))
+    words = flags(text, tmp_path / "out", f"--max_tokens 200k --max_runtime 0.1 --deepspeed {config}")
+    words.pop(at := words.index("--per_device_train_batch_size")), words.pop(at)
+    output = run("causal_lm", words, "ddp", precision="no", before=pretend).check(75)
+    assert "ZeRO-2" in output and "16 rows (8 x 1 accumulated x 2 device(s))" in output

@@ -6,7 +6,8 @@ import transformers as tf
 
 from ..checkpointing.test_renamed_weights import mixtral, old_bert
 from ..parts import make_tokenizer
-from .runs import assert_identical, copy_halfway, read, series, tensors, train
+from .conftest import RELEASES
+from .runs import assert_gives_its_tensors, assert_identical, copy_halfway, read, series, tensors, train
 
 
 def snapshot(folder):
@@ -29,10 +30,10 @@ def snapshot(folder):
 )
 def test_a_run_moves_with_its_optimizer_and_schedule(recipe, source, target, ranks, finished, text, tmp_path):
     folder = finished(recipe, source, None if source == "single" else "no")
-    assert read(folder / "checkpoint-2/checkpoint.json")["storage"] == {
+    assert read(folder / "checkpoint-2/checkpoint.json")["layout"] == {
         "backend": source.removesuffix("_large"),
         "ranks": 1 if source == "single" else 2,
-        "layout": "sharded" if source == "fsdp2_large" else "full",
+        "kind": "sharded" if source == "fsdp2_large" else "full",
     }
     train(text, copy_halfway(folder, tmp_path), recipe, target, ranks, precision="no").check()
     for key in ("learning_rate", "tokens_seen", "eval_loss"):
@@ -89,11 +90,12 @@ def test_the_best_model_is_loaded_from_shards(text, tmp_path):
         ("accelerate_loop", "ddp", "fsdp2", ""),
     ],
 )
-def test_released_checkpoints_resume(recipe, source, target, more, released, text, tmp_path):
+def test_released_checkpoints_resume(recipe, source, target, more, release, released, text, tmp_path):
     options = {"more": more, "precision": None if more else "no"}
     train(text, old := tmp_path / "old", recipe, source, before=released, **options).check()
-    assert read(old / "checkpoint-2/checkpoint.json")["format_version"] == 1
+    assert read(old / "checkpoint-2/checkpoint.json")["format_version"] == RELEASES[release]
     train(text, new := copy_halfway(old, tmp_path / "new"), recipe, target, **options).check()
     assert series(new, "eval_loss") == pytest.approx(series(old, "eval_loss"), abs=2e-3 if more else 1e-4)
-    if source != "ddp":
+    assert_gives_its_tensors(old / "checkpoint-4", old)
+    if source == "zero2" or (source, RELEASES[release]) == ("fsdp2", 1):
         assert "cannot be moved" in train(text, copy_halfway(old, tmp_path / "moved"), recipe, more=more).check(2)

@@ -10,14 +10,15 @@ from transformers import AutoTokenizer
 
 from hf_pretrain import InputMethod
 
-from ..parts import documents, from_hub
+from ..launching import flags
+from ..parts import distinct_documents, documents, from_hub, write_jsonl
 from .ranks import run
 from .runs import copy_halfway, read, series, train, words
 
 
 @pytest.mark.parametrize("recipe", ["bart", "causal_lm", "t5", "mlm", "pinyin", "accelerate_loop"])
 def test_its_runs_resume_with_the_same_samples_and_losses(recipe, released, text, tmp_path):
-    more = "--dropout 0.1" + " --optim adafactor" * (recipe == "accelerate_loop")  # That loop ignored --optim.
+    more = "--dropout 0.1" + " --optim adafactor" * (recipe == "accelerate_loop")  # The first one ignored --optim.
     train(text, old := tmp_path / "old", recipe, more=more, before=released).check()
     train(text, new := copy_halfway(old, tmp_path / "new"), recipe, more=more).check()
     assert series(new, "tokens_seen") == series(old, "tokens_seen")
@@ -26,9 +27,20 @@ def test_its_runs_resume_with_the_same_samples_and_losses(recipe, released, text
         assert series(new) == pytest.approx(series(old), abs=1e-4)
 
 
-def test_its_pinyin_model_types(released, text, tmp_path):
+@pytest.mark.parametrize("release", ["1a417a8"], indirect=True)
+def test_its_mixtures_keep_their_length_and_stages(released, tmp_path):
+    """It counted a corpus of weight 0 in an epoch."""
+    files = [write_jsonl(tmp_path / f"{seed}.jsonl", distinct_documents(12, seed, 2)) for seed in range(3)]
+    settings = "--num_train_epochs 1 --save_steps 2 --logging_steps 1 --save_total_limit 99 --train_weights 1 0 0"
+    more = ["--train_file", *files, "--stages", '{"start": 0.5, "weights": [1, 3, 0]}']
+    run("causal_lm", flags(None, old := tmp_path / "old", settings) + more, before=released).check()
+    run("causal_lm", ["--output_dir", copy_halfway(old, new := tmp_path / "new"), *more[:4]]).check()
+    assert series(new) == pytest.approx(series(old), abs=1e-4) and series(new, "stage") == series(old, "stage") != []
+
+
+def test_its_pinyin_model_types(release, released, text, tmp_path):
     train(text, tmp_path, "pinyin", before=released).check()
-    assert not (tmp_path / "ngrams.safetensors").exists()
+    assert (tmp_path / "ngrams.safetensors").exists() == (release != "9e8b57f")
     assert InputMethod.from_pretrained(tmp_path).candidates("jintiantianqihenhao")[0][0] == "今天天气很好"
 
 
@@ -44,7 +56,7 @@ def run_script(path, *arguments):
     runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.parametrize("recipe", ["bart", "pinyin", "accelerate_loop"])
+@pytest.mark.parametrize("recipe", ["bart", "causal_lm", "t5", "mlm", "pinyin", "accelerate_loop"])
 def test_a_copy_of_its_recipe_still_runs(recipe, released_tree, text, tmp_path):
     script = shutil.copy(released_tree / f"hf_pretrain/recipes/{recipe}.py", tmp_path / "mine.py")
     run(run_script, [script, *words(text, tmp_path / "out", recipe, 1)]).check()

@@ -9,7 +9,7 @@ from transformers import Trainer
 
 from hf_pretrain import InputError, PretrainTrainer
 from hf_pretrain.compat.modules import checkpoint_activations
-from hf_pretrain.compat.stock_trainer import calling_trainer, isolate_loader_seed
+from hf_pretrain.compat.stock_trainer import calling_trainer, replace_dataset
 from hf_pretrain.compat.trainer import PICKLED_ARGUMENTS
 
 from ..parts import arguments, make_model, make_tokenizer
@@ -39,7 +39,7 @@ def test_private_methods(method, parameters, mentions):
 
 
 def test_names_inside_the_trainer():
-    assert list(inspect.signature(PretrainTrainer).parameters) == list(inspect.signature(Trainer).parameters)
+    assert list(inspect.signature(PretrainTrainer).parameters) == [*inspect.signature(Trainer).parameters, "run"]
     assert "self._inner_training_loop" in inspect.getsource(Trainer.train)
     assert "batch_samples" in Trainer._run_epoch.__code__.co_varnames
     assert inspect.getmodule(Trainer).TRAINING_ARGS_NAME == PICKLED_ARGUMENTS
@@ -49,9 +49,9 @@ def test_names_inside_the_trainer():
 
 def test_an_isolated_loader_leaves_the_global_generator_alone():
     loader = prepare_data_loader(torch.utils.data.DataLoader(range(3)), num_processes=1, process_index=0)
-    isolate_loader_seed(loader)
+    replace_dataset(loader, range(10, 13))
     before = torch.get_rng_state()
-    assert len(list(loader)) == 3 and torch.equal(torch.get_rng_state(), before)
+    assert list(map(int, loader)) == [10, 11, 12] and torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("wanted", [False, True])

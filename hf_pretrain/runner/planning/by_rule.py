@@ -16,11 +16,11 @@ from ...modeling.facts import table_roles
 from ...text.tokenization.vocabulary import Vocabulary
 from ...training.plan import DataSize
 from ..corpora import Source
+from ..corpus_size import estimate_tokens
 from ..settings.arguments import RecipeArguments
 from ..settings.resolve import Arguments, Settings
 from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
 from ..streams import training_stream
-from .corpus_size import estimate_tokens
 from .machines import machine_for
 from .step import StepModel
 

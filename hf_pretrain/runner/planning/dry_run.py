@@ -11,8 +11,8 @@ from ...interfaces import CollateFn
 from ...text.reading.documents import Documents
 from ...training.checks.setup import check_savable
 from ...training.plan import DataSize, RunPlan
+from ..corpus_size import sampled_share
 from ..streams import RecipeData, training_stream
-from .corpus_size import sampled_share
 from .estimate import CorpusUse, RunEstimate, size_of
 from .machines import machine_for
 

@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 _UNDECODABLE = "\udcff"
 codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
-# Not EUC-KR or Shift-JIS: as candidates, they are chosen for some GB18030 files.
-_SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252"]
+# Korean and Japanese bytes are valid GB18030 too, so those encodings must be candidates.
+_SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252", "euc_kr", "cp932"]
 _BLOCK, _SEARCHED_BLOCKS = 1 << 17, 8
 
 

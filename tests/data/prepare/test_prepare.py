@@ -16,13 +16,6 @@ from ...parts import counting_tokenizer, documents, make_tokenizer, write_jsonl
 WORDPIECE = make_tokenizer("wordpiece")
 
 
-@pytest.fixture
-def small_shards(monkeypatch):
-    for name, value in {"batches._BATCH_CHARS": 700, "shards._STRIDE": 1000, "shards._SHARD_TOKENS": 2000}.items():
-        monkeypatch.setattr(f"hf_pretrain.data.prepare.{name}", value)
-    monkeypatch.setattr("hf_pretrain.text.reading.chunks.CHUNK_BYTES", 4000)
-
-
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 

@@ -35,7 +35,7 @@ def run(legs, shuffle):
     seen, step, stored = [], 0, None
     for mixture, last in legs:
         stream = SampleStream(**mixture, shuffle=shuffle, names=list(map(str, mixture["datasets"])))
-        position = DataPosition(stream, None, BATCH, STEPS)
+        position = DataPosition(stream, None, BATCH, STEPS, None)
         position.start(step, stored_position(stored, step), 0, accept_data_change=True)
         seen += position.stream.__getitems__(range((last - step) * BATCH))
         for _ in range(last - step):
@@ -73,10 +73,10 @@ def test_a_stage_has_its_weights_and_any_position_is_found_directly():
 
 def test_a_checkpoint_of_format_1_goes_on_under_other_weights():
     first = SampleStream(CORPORA[:2], [3, 1], shuffle=False)
-    (position := DataPosition(first, None, 4, 9)).start(0, None, 0, False)
+    (position := DataPosition(first, None, 4, 9, None)).start(0, None, 0, False)
     stored = position.state() | {"samples": 8, "trained": 8}
     del stored["mixture"], stored["first_batch"], stored["counts_unused_corpora"]
-    second = DataPosition(SampleStream(CORPORA[:2], [1, 1], shuffle=False), None, 4, 9)
+    second = DataPosition(SampleStream(CORPORA[:2], [1, 1], shuffle=False), None, 4, 9, None)
     second.start(2, stored_position(stored, 2), 0, accept_data_change=True)
     assert sorted(second.stream.__getitems__([0, 1])) == [6, 1002]
 
@@ -123,7 +123,7 @@ def test_a_token_file_that_has_start_tokens_gets_no_second_one(tmp_path):
 def test_a_stage_that_is_over_does_not_hinder_a_resume_with_a_larger_batch():
     def position(batch):
         stream = SampleStream(CORPORA[:2], [1, 0], stages=[{"start": 0, "end": 0.1, "weights": [0, 1]}])
-        return DataPosition(stream, None, batch, STEPS)
+        return DataPosition(stream, None, batch, STEPS, None)
 
     (first := position(1)).start(0, None, 0, False)
     for _ in range(10):

@@ -18,7 +18,7 @@ import hf_pretrain as hp
 from hf_pretrain.distributed.topology import Topology
 from hf_pretrain.modeling.config import apply_overrides
 from hf_pretrain.modeling.init import initialize
-from hf_pretrain.runner.planning.corpus_size import estimate_tokens
+from hf_pretrain.runner.corpus_size import estimate_tokens
 from hf_pretrain.runner.planning.machines import machine_for
 from hf_pretrain.runner.planning.step import StepModel
 from hf_pretrain.runner.settings.rules import split_batch
@@ -145,13 +145,15 @@ def test_a_resume_keeps_its_rules_and_its_batch_on_two_processes(text, tmp_path)
     assert (first["gradient_accumulation_steps"], first["architecture"]) == (2, "qwen3")
     shutil.rmtree(tmp_path / "checkpoint-4")
     assert run_recipe("causal_lm", ["--output_dir", tmp_path]) == 0 and final_weights(tmp_path) == whole
-    assert "64 rows each, on 2" in launch("recipes/causal_lm.py", words(text, tmp_path, "--max_steps 5"), processes=2)
+    assert "64 rows a step, 2 processes" in launch(
+        "recipes/causal_lm.py", words(text, tmp_path, "--max_steps 5"), processes=2
+    )
     assert read(tmp_path / "settings.json")["learning_rate"] == first["learning_rate"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.parquet"])
 def test_the_size_of_text_is_estimated_from_a_part_of_it(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.runner.planning.corpus_size.SAMPLE_CHARS", 400_000)
+    monkeypatch.setattr("hf_pretrain.runner.corpus_size.SAMPLE_CHARS", 400_000)
     texts = distinct_documents(12_000)
     rows = [{"id": "x" * 100, "text": one} for one in texts]
     lines = json.dumps(rows) if name == "a.json" else "\n".join(map(json.dumps, rows))

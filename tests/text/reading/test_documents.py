@@ -112,12 +112,15 @@ def test_one_stray_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
     assert read(tmp_path / "a.txt", skip_broken=True) == [text]
 
 
-def test_an_unsupported_encoding_is_misread_with_a_warning_until_it_is_named(tmp_path, caplog):
-    data = "きょうはいいてんきですね".encode("shift_jis")
-    (tmp_path / "a.txt").write_bytes(data)
-    assert read(tmp_path / "a.txt", encoding="shift_jis") == ["きょうはいいてんきですね"] and not caplog.text
-    assert read(tmp_path / "a.txt") == [data.decode("gb18030")]
-    assert "a.txt as gb18030. If that is wrong, pass --encoding" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("きょうはいいてんきですね", "cp932"), ("오늘은 날씨가 아주 좋습니다. 함께 공원에 갑시다.", "euc_kr")],
+)
+def test_japanese_and_korean_are_not_taken_for_gb18030(text, encoding, tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read(tmp_path / "a.txt", encoding=encoding) == [text] and not caplog.text
+    assert read(tmp_path / "a.txt") == [text]
+    assert f"a.txt as {encoding}. If that is wrong, pass --encoding" in caplog.text
 
 
 @pytest.mark.parametrize("text", ["“No?”", "哦，还有吗？", "看，看，看，", "½ ± §", "∑∫√≈", "é" * 20])

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
-from ...storage import cached, digest, read_json, write_json
-from ...text.reading.documents import Document, Documents, NamedInput
-from ...text.reading.sample import sample_of
-from ...text.tokenization.vocabulary import Vocabulary
-from ..corpora import Source
+from ..storage import cached, digest, read_json, write_json
+from ..text.reading.documents import Document, Documents, NamedInput
+from ..text.reading.sample import sample_of
+from ..text.tokenization.vocabulary import Vocabulary
+from .corpora import Source
 
 SAMPLE_CHARS, _DRY_RUN_CHARS = 2_000_000, 4_000_000
 _TOKENIZED_CHARS, _PASSAGE_CHARS = 200_000, 2000

@@ -1,0 +1,156 @@
+"""What a script can ask of `Recipe`, and how a start goes."""
+
+import collections
+import dataclasses
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import transformers as tf
+from hf_pretrain.recipes.bart import BartArguments, build
+
+import hf_pretrain as hp
+from hf_pretrain.checkpointing import manifest
+from hf_pretrain.checkpointing.checkpoint import Checkpoint
+from hf_pretrain.runner.settings.resolve import Settings
+
+from ..launching import final_weights, flags, history, run_recipe
+from ..parts import At, documents, make_model, make_tokenizer
+
+
+@pytest.fixture(scope="module")
+def llama(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    assert run_recipe("causal_lm", flags(text_file, folder, "--architecture llama --max_steps 3 --save_steps 1")) == 0
+    return folder
+
+
+def test_a_resume_resolves_the_settings_once_and_parses_one_manifest(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-3"))
+    with (
+        mock.patch.object(manifest, "read_json", wraps=manifest.read_json) as reads,
+        mock.patch.object(Settings, "__init__", autospec=True, side_effect=Settings.__init__) as resolutions,
+        mock.patch.object(hp.PretrainTrainer, "training_step", side_effect=KeyboardInterrupt),
+    ):
+        assert run_recipe("causal_lm", ["--output_dir", folder]) == 130
+    parsed = collections.Counter(
+        call.args[0] for call in reads.call_args_list if call.args[0].name == manifest.MANIFEST
+    )
+    assert resolutions.call_count == 1 and parsed == {folder / "checkpoint-2/checkpoint.json": 1}
+
+
+def test_a_checkpoint_names_its_release_and_is_frozen(llama):
+    checkpoint = Checkpoint.open(llama / "checkpoint-3")
+    assert (checkpoint.package_version, checkpoint.step, checkpoint.position.samples) == (hp.__version__, 3, 12)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        checkpoint.step = 4
+
+
+def test_a_resume_logs_only_the_settings_that_apply(llama, text_file, tmp_path, capsys):
+    make_model("llama", make_tokenizer("bpe")).save_pretrained(tmp_path / "start")
+    make_tokenizer("bpe").save_pretrained(tmp_path / "start")
+    words = flags(text_file, tmp_path / "out", f"--model_name_or_path {tmp_path}/start --max_steps 2")
+    assert run_recipe("causal_lm", [*words, "--max_runtime", 0.01]) == 75
+    for folder in (tmp_path / "out", shutil.copytree(llama, tmp_path / "own")):
+        capsys.readouterr()
+        assert run_recipe("causal_lm", ["--output_dir", folder]) == 0
+        output = capsys.readouterr().out
+        assert "Settings from the checkpoint" in output and "qwen3" not in output
+
+
+def test_a_finished_runs_command_keeps_edited_files_and_warns_of_no_other(llama, tmp_path, capsys):
+    folder = shutil.copytree(llama, tmp_path / "run")
+    config = json.dumps(json.loads((folder / "config.json").read_text()) | {"note": "mine"})
+    for _ in range(2):
+        (folder / "README.md").write_text("# Mine\n")
+        (folder / "config.json").write_text(config)
+        assert run_recipe("causal_lm", ["--output_dir", folder]) == 0
+        assert (folder / "README.md").read_text() == "# Mine\n" and (folder / "config.json").read_text() == config
+        assert capsys.readouterr().out.count("may be your own work") == 2 and not list(folder.glob("*.bak*"))
+
+
+def test_a_users_files_in_a_new_folder_are_kept(text_file, tmp_path, capsys):
+    mine = {"README.md": "# Mine", "config.json": '{"mine": 1}', "settings.json": '{"mine": 2}'}
+    for name, content in mine.items():
+        (tmp_path / name).write_text(content)
+    assert run_recipe("causal_lm", flags(text_file, tmp_path, "--max_steps 1")) == 0
+    kept = {name: name if name == "README.md" else f"{name}.bak" for name in mine}
+    assert {name: (tmp_path / kept[name]).read_text() for name in mine} == mine
+    output = capsys.readouterr().out
+    assert all(name in output for name in kept.values()) and tf.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("more", ["--save_strategy no", ""])
+def test_a_disk_that_fills_while_the_tokenizer_is_saved(more, text_file, tmp_path, capsys):
+    save = tf.TokenizersBackend.save_pretrained
+
+    def save_to_a_full_disk(tokenizer, folder, *args, **kwargs):
+        if str(folder).startswith(str(tmp_path)):
+            tokenizer.backend_tokenizer.save("/dev/full")
+        return save(tokenizer, folder, *args, **kwargs)
+
+    with mock.patch.object(tf.TokenizersBackend, "save_pretrained", save_to_a_full_disk):
+        assert run_recipe("causal_lm", flags(text_file, tmp_path, f"--max_steps 1 {more}")) == 2
+    assert f"The disk that holds {tmp_path} is full" in capsys.readouterr().err
+
+
+def test_any_map_style_dataset_trains_with_the_users_callbacks(tmp_path):
+    tokenizer, steps = make_tokenizer("bpe"), []
+    with hp.Recipe(hp.RecipeArguments, flags(None, tmp_path, "--max_steps 3")) as recipe:
+        collator = hp.DataCollatorForCausalLM(tokenizer, **recipe.collator_options)
+        model = recipe.load_model(tf.AutoModelForCausalLM, collator, lambda: make_model("llama", tokenizer).config)
+        train, held_out = recipe.streams([{"text": text} for text in documents(20)], documents(4, seed=1))
+        recipe.train(model, collator, train, held_out, callbacks=[At(2, steps.append)])
+    assert len(steps) == 1 and history(tmp_path)[-1]["step"] == 3 and "eval_loss" in history(tmp_path)[-1]
+
+
+def test_an_evaluator_is_one_more_entry_and_the_stream_stays_as_it_was(text_file, tmp_path):
+    for _ in range(2):  # The second start resumes.
+        with hp.Recipe(BartArguments, flags(text_file, tmp_path, "--max_steps 4")) as recipe:
+            model, collator, train, held_out = build(recipe)
+            before, run = vars(train).copy(), recipe.plan_run(model, collator, train)
+            trainer = hp.PretrainTrainer(model, recipe.args, collator, train, held_out, callbacks=[At(2)], run=run)
+            run.evaluators.append(lambda evaluation: {"rows": len(evaluation.stream)})
+            trainer.train()
+            assert trainer.evaluate()["eval_rows"] == len(held_out) and vars(train) == before
+    assert trainer.state.global_step == 4
+
+
+def test_scripts_that_ask_for_no_run_get_the_same_one(text_file, tmp_path):
+    """As they were written before `plan_run`: with our Trainer, and with a model that they call themselves."""
+    assert run_recipe("bart", flags(text_file, tmp_path / "recipe", "--max_steps 2")) == 0
+    with hp.Recipe(BartArguments, flags(text_file, tmp_path / "own", "--max_steps 2")) as recipe:
+        model, collator, train, _ = build(recipe)
+        hp.PretrainTrainer(model, recipe.args, collator, train).train()
+    assert final_weights(tmp_path / "own/checkpoint-2") == final_weights(tmp_path / "recipe")
+    assert Checkpoint.open(tmp_path / "own/checkpoint-2").metadata.settings["max_steps"] == 2
+
+    with hp.Recipe(BartArguments, flags(text_file, tmp_path / "loop", "--max_steps 2")) as recipe:
+        model, collator, train, _ = build(recipe)
+        model(**collator([train[0]]))
+        assert model.final_logits_bias.any() and torch.equal(
+            model.final_logits_bias, dict(Checkpoint.open(tmp_path / "own/checkpoint-2").tensors())["final_logits_bias"]
+        )
+
+
+def test_a_dry_run_ends_a_script_that_uses_the_stock_trainer(text_file, tmp_path, capsys):
+    words = flags(text_file, tmp_path / "out", "--dry_run")
+    with pytest.raises(SystemExit) as stop, hp.Recipe(BartArguments, words) as recipe:
+        model, collator, train, _ = build(recipe)
+        tf.Trainer(model, recipe.args, collator, train).train()
+    assert stop.value.code == 0 and "This was a dry run" in capsys.readouterr().out and not (tmp_path / "out").exists()
+
+
+@dataclasses.dataclass
+class Seeded(BartArguments):
+    def __post_init__(self):
+        self.output_dir += f"/seed-{self.seed}"
+        super().__post_init__()
+
+
+def test_a_scripts_class_may_work_out_its_folder(text_file, tmp_path):
+    with hp.Recipe(Seeded, flags(text_file, tmp_path, "--max_steps 1 --seed 3")) as recipe:
+        recipe.train(*build(recipe))
+    assert [path.name for path in tmp_path.iterdir()] == ["seed-3"] and final_weights(tmp_path / "seed-3")
