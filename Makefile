@@ -11,8 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
-	$(BIN)/accelerate launch --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
-		recipes/bart.py --output_dir out/demo
+	$(BIN)/python -m hf_pretrain.recipes.bart --output_dir out/demo
 
 test: .venv/.ready
 	$(BIN)/ruff check .

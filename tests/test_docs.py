@@ -33,7 +33,10 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+EXAMPLES = [page for page in PAGES if blocks(page, "python") and "walkthrough" not in page.name]  # It has its own test.
+
+
+@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus.jsonl", documents(30))
