@@ -3,7 +3,7 @@
 python -m benchmarks.transfer corpus.jsonl
 """
 
-from hf_pretrain.runner.settings.rules import Scale, derive
+from hf_pretrain.runner.settings.rules import Scale, rule_values
 
 from .bench import table
 from .training_runs import Run, parse
@@ -26,7 +26,8 @@ def main() -> None:
     rows = []
     for recipe in args.recipes:
         for width in WIDTHS:
-            rate = derive(Scale(width, BATCH, ROWS // BATCH, 1, unit_embedding=recipe != "bart"), {})["learning_rate"]
+            scale = Scale(width, BATCH, ROWS // BATCH, 1, unit_embedding=recipe != "bart")
+            rate = rule_values(scale, {})["learning_rate"]
 
             def loss(times: float, recipe: str = recipe, width: int = width, rate: float = rate) -> float:
                 flags = f"--config_overrides {shape(recipe, width)} --learning_rate {rate * times:g}"

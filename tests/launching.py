@@ -41,10 +41,12 @@ def run_recipe(name, words):
 
 def parse_settings(kind, words):
     """The arguments of a new run, and their values."""
+    from hf_pretrain.runner.launch import Launch
     from hf_pretrain.runner.settings.flags import parse_flags
     from hf_pretrain.runner.settings.resolve import Settings
 
-    settings = Settings(kind, parse_flags(kind, words))
+    given = parse_flags(kind, words)
+    settings = Settings(kind, given, None, Launch(kind, given).output_dir)
     return settings.args, settings.values
 
 

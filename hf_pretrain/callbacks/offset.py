@@ -61,7 +61,8 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
 
         def whole_run() -> SampleStream:
             stream = _stream_of(trainer)
-            return stream.sliced(stream.offset, args.max_steps * Topology.of(args).global_batch(args))
+            hooks.views.append(stream.sliced(stream.offset, args.max_steps * Topology.of(args).global_batch(args)))
+            return hooks.views[-1]
 
         def load_every_weight(checkpoint: Path) -> bool:
             """The stock resume skips the weights that are stored under other names than they have in memory."""
@@ -87,10 +88,11 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
             return
         check_one_job()
         self.count_stock_steps()
-        samples = TrainerHooks.of(self.trainer).planned_samples
-        self.position = DataPosition(stream, self.trainer.data_collator, batch, state.max_steps, samples)
+        hooks = TrainerHooks.of(self.trainer)
+        self.position = DataPosition(stream, self.trainer.data_collator, batch, state.max_steps, hooks.planned_samples)
         self.position.start(state.global_step, stored, self.skip_samples, self.accept_data_change)
-        replace_dataset(loader, self.position.stream.sliced(self.position.samples, state.max_steps * batch))
+        view = self.position.stream.sliced(self.position.samples, state.max_steps * batch)
+        replace_dataset(loader, hooks.views or [stream], view)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         position = self.position

@@ -59,6 +59,13 @@ def keep_settings_file(folder: Path, command: str | None) -> None:
         shutil.copy(folder / SETTINGS, folder / _FORMAT_1_SETTINGS)
 
 
+def has_unsigned_card(folder: Path) -> bool:
+    """The first release did not sign its model card, so nothing tells whether the user has edited it."""
+    card = (folder / "README.md").read_bytes() if (folder / "README.md").exists() else b""
+    is_ours = (folder / _FORMAT_1_SETTINGS).exists() and b"Pre-trained with hf_pretrain" in card
+    return is_ours and b"<!-- Written by hf_pretrain" not in card
+
+
 def _storage_from_file_names(folder: Path) -> Json:
     ranks = max(len([*folder.glob("rng_state*.pth"), *folder.glob("random_states_*.pkl")]), 1)
     backend, layout = "ddp" if ranks > 1 else "single", "full"

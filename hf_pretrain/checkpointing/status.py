@@ -55,11 +55,6 @@ class StatusFile:
             self._spare.replace(self._path)
 
     @property
-    def is_first(self) -> bool:
-        """Whether no run has used the folder before."""
-        return self._previous is None
-
-    @property
     def was_finished(self) -> bool:
         return b'"finished"' in (self._previous or b"")
 

@@ -8,6 +8,7 @@ from ..checkpointing.checkpoint import Checkpoint
 from ..errors import InputError
 from ..hub.card import write_card
 from ..hub.repo import HubError, Repo
+from ..storage import read_json
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,7 +21,8 @@ def run(args: argparse.Namespace) -> None:
             for path in folder.iterdir():
                 if path.name not in ("loss.png", "eval_results.json"):
                     Path(scratch, path.name).symlink_to(path)
-            write_card(Checkpoint.open(folder := Path(scratch), verify=False))
+            results = read_json(folder / "eval_results.json") if (folder / "eval_results.json").exists() else None
+            write_card(Checkpoint.open(folder := Path(scratch), verify=False), results=results)
         try:
             print(repo.publish(folder, None))
         except HubError as error:

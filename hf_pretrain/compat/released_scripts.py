@@ -1,15 +1,17 @@
 """For scripts that train inside a `Recipe`, and call neither `Recipe.train` nor `Recipe.plan_run`.
 
-Earlier releases had no `plan_run`, so such scripts must keep working. Our own code needs none of this.
+Earlier releases had no `plan_run`, so such scripts must keep working. Our own recipes rely on none of this.
 """
 
 import contextvars
+import functools
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from transformers import TrainingArguments
 
 from ..data.sampling.stream import SampleStream
+from ..errors import InputError
 from ..interfaces import CollateFn
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from ..training.run import TrainingRun
 
 _open: contextvars.ContextVar["ReleasedScripts | None"] = contextvars.ContextVar("open_recipe", default=None)
+# To move, shard, optimize, call, save or copy a model is to call one of these.
+_USES = ("_apply", "named_modules", "_call_impl", "state_dict", "__getstate__")
 
 
 def recipe_run(
@@ -36,13 +40,13 @@ class ReleasedScripts:
     """While entered, `recipe_run` finds the recipe.
 
     The stock Trainer, or a loop of the script's own, asks for no run. There the output bias is initialised, or the
-    dry run ends, when the script first uses the model after the recipe has made its `stream`.
+    dry run ends, when the script first uses the model after the recipe has made its stream.
     """
 
     def __init__(self, recipe: "Recipe[Any]", folder: "RunFolder") -> None:
         self.recipe, self.folder = recipe, folder
-        self.stream: SampleStream | None = None
-        self._watched: tuple[torch.nn.Module, CollateFn, torch.utils.hooks.RemovableHandle] | None = None
+        self.loaded: tuple[torch.nn.Module, object] | None = None  # The model of `load_model`, and its collator.
+        self._watched: tuple[torch.nn.Module, CollateFn, SampleStream] | None = None
 
     def __enter__(self) -> Self:
         self._token = _open.set(self)
@@ -50,27 +54,32 @@ class ReleasedScripts:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _open.reset(self._token)
-        if kind is None:
-            self._on_use()
+        (self._on_use if kind is None else self.stop_watching)()
 
-    def watch(self, model: torch.nn.Module, collator: object) -> None:
+    def watch(self, stream: SampleStream) -> None:
         self.stop_watching()
-        if callable(collator):
-            self._watched = model, collator, model.register_forward_pre_hook(lambda *_: self._on_use())
-        if self.recipe.args.dry_run:  # A model with no weights cannot even be moved.
-            vars(model)["_apply"] = lambda *_, **__: self._on_use() or model
+        if self.loaded is not None and callable(collator := self.loaded[1]):
+            model = self.loaded[0]
+            self._watched = model, collator, stream
+            vars(model).update({name: functools.partial(self._use, model, name) for name in _USES})
+        elif self.recipe.args.dry_run:  # Nothing could keep the script from training.
+            raise InputError("--dry_run needs a script that calls recipe.load_model before it loads the data.")
 
     def stop_watching(self) -> None:
         if self._watched is not None:
-            self._watched[2].remove()
+            for name in _USES:
+                del vars(self._watched[0])[name]
         self._watched = None
+
+    def _use(self, model: torch.nn.Module, method: str, *args: object, **kwargs: object) -> object:
+        self._on_use()
+        return getattr(model, method)(*args, **kwargs)
 
     @torch.compiler.disable
     def _on_use(self) -> None:
-        if self._watched is None or self.stream is None:
-            return
-        model, collator, _ = self._watched
-        self.stop_watching()
-        if self.recipe.args.dry_run:
-            self.recipe.plan_run(model, collator, self.stream)
-        self.recipe._initialize_bias(collator, self.stream)
+        if self._watched is not None:
+            model, collator, stream = self._watched
+            self.stop_watching()
+            if self.recipe.args.dry_run:
+                self.recipe.plan_run(model, collator, stream)
+            self.recipe._initialize_bias(collator, stream)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
@@ -13,6 +13,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..data.sampling.stream import SampleStream
 from ..errors import InputError
 from ..interfaces import Batch
 
@@ -31,6 +32,7 @@ class TrainerHooks:
         self.before_train: Callable[[Path | None], None] = lambda checkpoint: None
         self.planned_samples: float | None = None  # The run's length, if it is given in epochs.
         self.train_dataset: Callable[[], object] = lambda: trainer.train_dataset  # For the training loader only.
+        self.views: list[SampleStream] = []  # What `train_dataset` has returned.
         self.after_fetch: Callable[[float], None] = lambda seconds: None  # Gets the wait for a step's batches.
         self.after_micro_batch: dict[str, Callable[[Batch, torch.Tensor], None]] = {}  # Each gets it, and its loss.
         self.before_log: Callable[[dict[str, float]], None] = lambda logs: None  # `on_log` is too late to add keys.
@@ -89,12 +91,18 @@ class TrainerHooks:
             load()
 
 
-def replace_dataset(loader: object, dataset: object) -> None:
-    """The Trainer makes its loader before a callback learns where the run resumes.
+def replace_dataset(loader: object, old: Sequence[object], new: object) -> None:
+    """The Trainer makes its loader, over one of `old`, before a callback learns where the run resumes.
 
     The loader also gets a generator of its own: a seed drawn from the global one would shift dropout after a resume.
     """
-    vars(getattr(loader, "base_dataloader", loader)).update(dataset=dataset, generator=torch.Generator())
+    fields = vars(getattr(loader, "base_dataloader", loader))
+    fields["generator"] = torch.Generator()
+    if any(fields["dataset"] is dataset for dataset in old):
+        fields["dataset"] = new
+    else:  # A subclass has wrapped it in a dataset of its own, which must stay.
+        for dataset in old:
+            vars(dataset).update(vars(new))
 
 
 def _trainer_frames() -> Iterator[FrameType]:

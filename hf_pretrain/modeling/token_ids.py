@@ -50,7 +50,7 @@ def adopt_decoder_start(model: torch.nn.Module, collator: object, has_weights: b
         collator.decoder_start_token_id = None if start == ids_of(collator).decoder_start != collator.pad_id else start
 
 
-def save_ids(model: torch.nn.Module, collator: object) -> None:
+def apply_ids(model: torch.nn.Module, collator: object) -> None:
     """Put the batches' ids into the config, the generation config and the tokenizer of a model that generates."""
     bare = bare_model(model)
     config, generation = config_of(bare), getattr(bare, "generation_config", None)

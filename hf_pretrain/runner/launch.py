@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,8 @@ class Launch:
 
     def __init__(self, kind: type[RecipeArguments], flags: Json) -> None:
         values = field_defaults(kind) | kind.defaults(given_in(flags)) | given_in(flags)
-        if kind.__post_init__ is not RecipeArguments.__post_init__:  # The script's class may work out its output_dir.
+        is_computed = not values.keys() >= {"output_dir", *_PROCESS_FLAGS}  # By a `default_factory`.
+        if is_computed or kind.__post_init__ is not RecipeArguments.__post_init__:  # A script's class may set them.
             values |= vars(make_arguments(kind, values))
         self._flags, self._values = flags, values
         self.output_dir, self.dry_run = os.path.expanduser(values["output_dir"]), values["dry_run"]
@@ -51,6 +53,9 @@ class Launch:
         """The one to resume or to evaluate. Call this on one rank."""
         folder, named, token = Path(self.output_dir), self._values["resume_from_checkpoint"], self._values["hub_token"]
         named = None if named and named.lower() in ("true", "auto") else named
+        if self.dry_run and named and named.startswith("hf://"):  # It must not write into the run's folder.
+            self._download = tempfile.TemporaryDirectory()
+            return newest_checkpoint(folder) or choose_checkpoint(Path(self._download.name), named, token)
         if not self.trains:  # A model that is named is the one to evaluate, whatever output_dir holds.
             checkpoint = choose_checkpoint(folder, named or not self._values["model_name_or_path"], token)
             if checkpoint is None and not (self._values["model_name_or_path"] or self._values["config_name"]):

@@ -138,15 +138,7 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
 
 
 class RunLogCallback(TrainerCallback):
-    """Records a Trainer's log lines. `on_start` gets the lines that the checkpoint has."""
-
-    def __init__(self, on_start: Callable[[History], None]) -> None:
-        self.on_start = on_start
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        self.on_start(state.log_history)
+    """Records a Trainer's log lines, and asks for one at the first step and for an evaluation at the last."""
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step in (1, state.max_steps):

@@ -40,6 +40,7 @@ from ..training.folder import RunFolder
 from ..training.loader import first_batches
 from ..training.loop import ResumableLoop
 from ..training.run import TrainingRun
+from ..training.step_callbacks import StartCallback
 from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
 from .corpora import Source, python_documentation
@@ -55,7 +56,7 @@ from .settings.resolve import Arguments, Settings
 from .settings.stored import with_settings
 from .streams import RecipeData, Streams
 from .tokenizer import choose_tokenizer
-from .user_files import set_records_aside
+from .user_files import set_files_aside
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +117,7 @@ class Recipe(Generic[Arguments]):
 
             checkpoint = self._checkpoint = on_main(launch.find_checkpoint)  # None for a new run.
             self._metadata = checkpoint.metadata if checkpoint else CheckpointMetadata()
-            self._settings = Settings(self._kind, flags, checkpoint)
+            self._settings = Settings(self._kind, flags, checkpoint, launch.output_dir)
             args = self.args = self._settings.args
             log_stored_settings(self._settings)
 
@@ -146,7 +147,7 @@ class Recipe(Generic[Arguments]):
     def load_tokenizer(
         self, kind: Kind = "auto", sentinels: bool = False, causal: bool = False
     ) -> PreTrainedTokenizerBase:
-        """The named tokenizer, or the model's, or one trained on the text. The arguments apply to a trained one."""
+        """The named tokenizer, or the model's. If there is none, it trains one on the text, as the arguments say."""
         sources, special_tokens = list(self._data.sources.values()), T5_TOKENS if sentinels else ()
         return choose_tokenizer(self.args, sources, self._checkpoint, kind, special_tokens, causal)
 
@@ -157,21 +158,20 @@ class Recipe(Generic[Arguments]):
     ) -> PreTrainedModel:
         """`own_config` gives the architecture when none is named. Its ids, init and dropout are filled in here.
 
-        For a new run from fresh weights, `args` first gets the values that the rules derive from the model's shape.
+        A new run from fresh weights first gets its init, batch and learning rate, by rules of the model's shape and the
+        corpus's estimated size. A checkpoint's weights are loaded later, when training starts.
         """
         args, checkpoint = self.args, self._checkpoint
         builder = ModelBuilder(args, auto_class, collator.tokenizer, own_config, checkpoint)
-        if args.follows_rules and args.trains and not (checkpoint or args.model_name_or_path):
+        if args.follows_rules and args.trains and self._has_fresh_weights:
             sources, vocabulary = self._data.whole_sources.values(), Vocabulary.of(collator.tokenizer)
-            self._settings.derive(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
-
+            self._settings.update(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
         model, weights = builder.build()
         self._metadata = dataclasses.replace(self._metadata, origin=checked_origin(args, weights, checkpoint))
         if self._metadata.switches.adopts_decoder_start:
             adopt_decoder_start(model, collator, has_weights=bool(args.model_name_or_path))
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
-        self._model = model
-        self._released.watch(model, collator)
+        self._model, self._released.loaded = model, (model, collator)
         return model
 
     # 4. Data
@@ -191,18 +191,19 @@ class Recipe(Generic[Arguments]):
         self, collator: Collator, split: Literal["tokens", "sentences"], languages: Sequence[str] | None = None
     ) -> Streams:
         """The streams to train and to evaluate on, in windows that fill the collator."""
-        self._released.stream, self._held_out = streams = self._data.windows(collator, split, languages)
-        return streams
+        train, self._held_out = self._data.windows(collator, split, languages)
+        self._released.watch(train)
+        return train, self._held_out
 
     def load_texts(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Sequence[Iterable[str]], Sequence[Iterable[str]]]:
-        """For datasets of your own: each source's documents to train on, and the held-out ones, which have no copy."""
+        """For datasets of your own: each source's training documents, and its held-out ones. None is in both."""
         return self._data.texts(Vocabulary.of(tokenizer))
 
     def streams(self, train: Sequence[MapDataset] | MapDataset, held_out: Sequence[MapDataset] | MapDataset) -> Streams:
         """Mix any map-style datasets as the flags say. The evaluation rows are the same for every seed."""
-        named = self._data.name_held_out(as_datasets(held_out))
-        self._released.stream, self._held_out = streams = self._data.mix(as_datasets(train), named)
-        return streams
+        stream, self._held_out = self._data.mix(as_datasets(train), self._data.name_held_out(as_datasets(held_out)))
+        self._released.watch(stream)
+        return stream, self._held_out
 
     # 5. Plan
 
@@ -210,12 +211,12 @@ class Recipe(Generic[Arguments]):
         """The run to give a `ResumableLoop` or a `PretrainTrainer` as `run=`. `train` calls this itself.
 
         It fits the micro-batch to the GPU, and initialises a fresh model's output bias from token frequencies. With
-        `--dry_run` it prints the plan, and exits.
+        `--dry_run` it prints the plan, and exits. The run makes its `RunPlan` once it has the Trainer's accelerator.
         """
         self._released.stop_watching()
         batch = fitted_batch(self._model, self._settings, self._checkpoint) if self._model else {}
         if batch:
-            self._settings.derive(batch)
+            self._settings.update(batch)
         self._metadata = dataclasses.replace(self._metadata, fitted_micro_batch=bool(batch))
         if self.args.dry_run:
             log_dry_run(model, collator, train, self._data, self._checkpoint)
@@ -242,13 +243,11 @@ class Recipe(Generic[Arguments]):
             self.evaluate(model, collator, held_out, callbacks)
             return
         run = self.plan_run(model, collator, train)
-        log = RunLogCallback(lambda history: self._begin(run, history, trainer.evaluate))
-        callbacks, tokenizer = [log, *self._previews(), *callbacks], tokenizer_of(collator)
-        trainer: PretrainTrainer = PretrainTrainer(
-            model, self.args, collator, train, held_out, tokenizer, callbacks=callbacks, run=run
-        )
+        callbacks, tokenizer = [RunLogCallback(), *self._previews(), *callbacks], tokenizer_of(collator)
+        trainer = PretrainTrainer(model, self.args, collator, train, held_out, tokenizer, callbacks=callbacks, run=run)
         trainer.remove_callback(PrinterCallback)
-        trainer.train()  # It resumes in `TrainingRun.training`.
+        trainer.add_callback(StartCallback(lambda: self._begin(run, trainer.state.log_history, trainer.evaluate)))
+        trainer.train()  # `TrainingRun.training` checks and seeks, the Trainer loads the state, and `_begin` runs.
         leave_if_stopped(run)
 
         evaluated = [line for line in trainer.state.log_history if "eval_loss" in line and line["step"] == run.step]
@@ -323,10 +322,13 @@ class Recipe(Generic[Arguments]):
         self._metadata = dataclasses.replace(self._metadata, corpora=data.record)
         return data
 
+    @property
+    def _has_fresh_weights(self) -> bool:
+        return not (self._checkpoint or self.args.model_name_or_path)
+
     def _initialize_bias(self, collator: CollateFn, train: SampleStream) -> None:
-        args = self.args
-        if self._model is not None and args.init == "shaped" and not (self._checkpoint or args.model_name_or_path):
-            rows = ceil_div(_COUNTED_TOKENS, args.max_length)
+        if self._model is not None and self.args.init == "shaped" and self._has_fresh_weights:
+            rows = ceil_div(_COUNTED_TOKENS, self.args.max_length)
             initialize_output_bias(self._model, first_batches(train, collator, rows))
 
     def _new_run(self) -> TrainingRun:
@@ -342,8 +344,7 @@ class Recipe(Generic[Arguments]):
             folder = self._folder.path
             if self._checkpoint is not None:
                 keep_settings_file(folder, self._checkpoint.metadata.command)
-            elif self._folder.status.is_first:
-                set_records_aside(folder)
+            set_files_aside(folder, self._checkpoint, will_train=run.step < run.plan.max_steps)
             write_json(folder / SETTINGS, self._settings.values)
             start_history(folder, history)
             announce(run, self.args, self._data.file_names())
@@ -353,7 +354,7 @@ class Recipe(Generic[Arguments]):
             run.metrics.restart_clock()
 
     def _final_metrics(self, run: TrainingRun, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-        """Holding the folder again keeps a Trainer that `measure` may make from joining this run."""
+        """`measure` may make a Trainer of its own. While the folder is held twice, that gets a run of its own too."""
         may_stop = is_saved(run) and measure is not dict and rank() == 0
         interruptible = STOP_REQUESTS.interruptible() if may_stop else contextlib.nullcontext()
         with self._folder.held(), interruptible, without_zero3_init():

@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.migrations import has_unsigned_card
 from ..distributed.collectives import on_main
 from ..storage import checksum, explain_write_errors, read_json, write_json
 
@@ -18,10 +20,15 @@ _RECORDS = "settings.json metrics.jsonl loss.png eval_results.json trainer_state
 _MODEL_FILES = "config.json generation_config.json tokenizer*.json *_tokens*.json chat_template.jinja adapter/*.json"
 
 
-def set_records_aside(folder: Path) -> None:
-    """For a folder that no run has used before."""
-    for path, backup in _back_up(folder, _RECORDS).items():
+def set_files_aside(folder: Path, checkpoint: Checkpoint | None, will_train: bool) -> None:
+    """Call this before the run writes its first record."""
+    is_first = not (folder / _WRITTEN).exists()
+    names = _RECORDS * (is_first and (checkpoint is None or not checkpoint.path.parent.samefile(folder)))
+    for path, backup in _back_up(folder, names + " README.md" * (will_train and has_unsigned_card(folder))).items():
+        path.unlink()
         logger.warning("The run writes its own %s. The one that was there is now %s.", path, backup.name)
+    if is_first:  # A file that is the same as the checkpoint's is the run's own.
+        _note_written(folder, checkpoint.path if checkpoint else None)
 
 
 @contextlib.contextmanager
@@ -29,8 +36,7 @@ def keeping_model_files(folder: Path, in_place: bool) -> Iterator[None]:
     """Around the final save. A user's file that it changes is put back if `in_place`, or else kept as a `.bak`."""
 
     def settle() -> None:
-        with explain_write_errors(folder):
-            write_json(folder / _WRITTEN, [checksum(path) for path in _matching(folder, _MODEL_FILES)])
+        _note_written(folder, folder)
         for path, backup in backups.items():
             if filecmp.cmp(path, backup, shallow=False):
                 backup.unlink()
@@ -43,6 +49,11 @@ def keeping_model_files(folder: Path, in_place: bool) -> Iterator[None]:
     backups = on_main(lambda: _back_up(folder, _MODEL_FILES))
     yield
     on_main(settle)
+
+
+def _note_written(folder: Path, source: Path | None) -> None:
+    with explain_write_errors(folder):
+        write_json(folder / _WRITTEN, [checksum(path) for path in _matching(source, _MODEL_FILES)] if source else [])
 
 
 def _back_up(folder: Path, patterns: str) -> dict[Path, Path]:

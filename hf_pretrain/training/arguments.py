@@ -37,6 +37,7 @@ class PretrainArguments(TrainingArguments):
         args = PretrainArguments("out", max_tokens=10**9, learning_rate=5e-4, optimizer="muon")
 
     `docs/flags.md` lists the fields. A Trainer or a loop works on a copy, so one object can serve several runs.
+    A recipe replaces many of these defaults: see `docs/recipes.md`.
     """
 
     learning_rate: float = flag(5e-4, "The peak learning rate.")

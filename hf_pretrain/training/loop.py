@@ -85,7 +85,7 @@ class ResumableLoop:
         checkpoint_activations(model, run.args)
         shard(model, accelerator, optimizer)
         run.set_model(accelerator, model, collator)
-        run.set_data(stream)
+        run.make_plan(stream)
         if run.args.push_to_hub:
             run.open_repo()
         if run.topology.backend == "ddp" and accelerator.ddp_handler is None:

@@ -34,7 +34,7 @@ from ..metrics.smoothed import SmoothedMetrics
 from ..metrics.step_stats import StepStats, count_labels
 from ..modeling.facts import config_of
 from ..modeling.sharding import keep_gradients_sharded, shard
-from ..modeling.token_ids import save_ids
+from ..modeling.token_ids import apply_ids
 from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
 from .checks.extension import check_extension
@@ -54,9 +54,9 @@ class TrainingRun:
         run = TrainingRun(RunFolder(args.output_dir))
         run.set_arguments(copy_arguments(args))
         run.set_model(accelerator, model, collator)
-        run.set_data(stream)
-        run.choose_speedups()
+        run.make_plan(stream)
         with run.training("MyLoop", resume=True):     # Chooses a checkpoint, checks it, and seeks the data.
+            run.choose_speedups()                     # Or earlier: before `accelerator.prepare`.
             ...                                       # The caller loads the weights and the optimizer.
             run.compile()
             num_labels = run.count_labels(batches)
@@ -70,7 +70,7 @@ class TrainingRun:
         metadata: What a recipe wants its checkpoints to record.
     """
 
-    # From the three `set_` methods:
+    # From `set_arguments`, `set_model` and `make_plan`:
     args: PretrainArguments
     accelerator: Accelerator
     topology: Topology
@@ -111,7 +111,7 @@ class TrainingRun:
     # Setting up
 
     def set_arguments(self, args: PretrainArguments) -> None:
-        """`args` must be the run's own copy. Call this again after the user may have changed them."""
+        """`args` must be the run's own copy: it loses its Hub token. Call this again if they may have changed."""
         if not self.folder.is_for(args):
             if self.folder.holders:
                 raise InputError("output_dir cannot change inside a Recipe. Give it with --output_dir.")
@@ -132,8 +132,8 @@ class TrainingRun:
         if args.metrics:
             self.evaluators.append(MetricModules(args.metrics))
 
-    def set_data(self, stream: SampleStream | None) -> None:
-        """Plan the run. `stream` is None for an iterable dataset, which cannot seek."""
+    def make_plan(self, stream: SampleStream | None) -> None:
+        """Set the data, and the plan for it. `stream` is None for an iterable dataset, which cannot seek."""
         size = None if stream is None else DataSize.of(stream, self.collator, self.args, self.checkpoint)
         self.stream, self.plan = stream, RunPlan.of(self.args, self.topology, size, self.checkpoint)
 
@@ -193,13 +193,13 @@ class TrainingRun:
                 check_same_training(checkpoint, self.model, identity)
                 logger.info("Resuming from %s.", checkpoint.path)
             self.step = checkpoint.step if checkpoint else 0
-            self.set_data(self.stream)  # The checkpoint may change the plan.
+            self.make_plan(self.stream)  # The checkpoint may change the plan.
             self._seek_data()
             self.stats, self._guard = StepStats(args.device, self.loss_computer.causal), DivergenceGuard()
             stored_metrics = checkpoint.metrics if checkpoint else {}
             self.metrics = SmoothedMetrics(self.model, args, window, args.peak_tflops, stored_metrics)
             self._choose_router_loss()
-            save_ids(self.model, self.collator)
+            apply_ids(self.model, self.collator)
             on_all(lambda: check_savable(self.model, self.collator))
             self._start_saving(identity)
             self.folder.has_started, self.stopped_by = True, None

@@ -1,4 +1,4 @@
-"""The two callbacks through which a Trainer's steps reach its `TrainingRun`."""
+"""The callbacks through which a Trainer's steps reach its `TrainingRun`."""
 
 from collections.abc import Callable
 
@@ -8,16 +8,23 @@ from .run import TrainingRun
 from .stopping import STOP_REQUESTS
 
 
-class EndStepCallback(TrainerCallback):
-    """It comes first, so that all other callbacks see a step that has been counted."""
+class StartCallback(TrainerCallback):
+    """Calls `start` once the Trainer has prepared the model and loaded the checkpoint."""
 
-    def __init__(self, run: TrainingRun, before_first_step: Callable[[], None]) -> None:
-        self.run, self.before_first_step = run, before_first_step
+    def __init__(self, start: Callable[[], None]) -> None:
+        self.start = start
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self.before_first_step()
+        self.start()
+
+
+class EndStepCallback(TrainerCallback):
+    """It comes early, so that all other callbacks see a step that has been counted."""
+
+    def __init__(self, run: TrainingRun) -> None:
+        self.run = run
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.run.end_step(state.global_step)

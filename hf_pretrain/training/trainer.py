@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -40,7 +41,7 @@ from .loader import train_loader
 from .optim.optimizers import OptimizerSettings, make_optimizer
 from .optim.schedule import Schedule
 from .run import TrainingRun
-from .step_callbacks import EndStepCallback, StopCallback
+from .step_callbacks import EndStepCallback, StartCallback, StopCallback
 from .stopping import Stopped
 
 logger = logging.getLogger(__name__)
@@ -112,7 +113,7 @@ class PretrainTrainer(ExtensibleTrainer):
         ModelColumnsOnly.install(self)
         self._set_model()
         self._add_callbacks()
-        run.set_data(self._stream)
+        run.make_plan(self._stream)
         self._apply_plan()
 
     @property
@@ -137,7 +138,10 @@ class PretrainTrainer(ExtensibleTrainer):
         with run.training("PretrainTrainer", resume, smoothing.window), self._attached():
             self._apply_plan()
             run.choose_speedups(self._has_own_loss())
-            return super().train(str(run.checkpoint.path) if run.checkpoint else None, *args, **kwargs)
+            # A subclass's own loader reads `train_dataset` too, so that is the run's view of it while training.
+            view = self._for_whole_run(run.position.stream) if run.position else self.train_dataset
+            with mock.patch.object(self, "train_dataset", view):
+                return super().train(str(run.checkpoint.path) if run.checkpoint else None, *args, **kwargs)
 
     def before_first_step(self) -> None:
         """The Trainer has now prepared the model, and loaded the checkpoint."""
@@ -154,16 +158,12 @@ class PretrainTrainer(ExtensibleTrainer):
     def get_train_dataloader(self) -> DataLoader[Batch]:
         if self._stream is None:
             return super().get_train_dataloader()
-        # The Trainer works out its steps from the loader's length, so that covers the whole run.
-        plan, position = self.run.plan, self.run.position
-        stream = position.stream if position and self.is_in_train else self._stream
-        stream = stream.sliced(stream.offset, plan.max_steps * plan.global_batch)
-        return train_loader(stream, self.data_collator, self.args, self.run.topology)
+        return train_loader(self._for_whole_run(self._stream), self.data_collator, self.args, self.run.topology)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], torch.Tensor | int | None]:
-        self.run.compile()
+        self.run.compile()  # Only before the first step. Not earlier, since a callback may refuse the run at its start.
         start = time.perf_counter()
         if self._has_own_loss():
             batches = list(itertools.islice(epoch_iterator, num_batches))
@@ -368,6 +368,10 @@ class PretrainTrainer(ExtensibleTrainer):
         dataset: object = self.train_dataset
         return dataset if isinstance(dataset, SampleStream) else None
 
+    def _for_whole_run(self, stream: SampleStream) -> SampleStream:
+        """The Trainer works out its steps from the loader's length, which must cover even the steps before a resume."""
+        return stream.sliced(stream.offset, self.run.plan.max_steps * self.run.plan.global_batch)
+
     def _has_own_loss(self) -> bool:
         """A `compute_loss_func` or label smoothing gets the stock path, with whole logits."""
         return self.compute_loss_func is None and self.label_smoother is None
@@ -393,7 +397,8 @@ class PretrainTrainer(ExtensibleTrainer):
     def _add_callbacks(self) -> None:
         """Checkpoints store the run's state under the public callbacks' names, as the stock Trainer's do."""
         callbacks = self.callback_handler.callbacks
-        first: list[TrainerCallback] = [EndStepCallback(self.run, self.before_first_step), TrackerRunsCallback()]
+        first: list[TrainerCallback] = [StartCallback(self.before_first_step), EndStepCallback(self.run)]
+        first.append(TrackerRunsCallback())
         if self._stream is not None:
             read_in_order(self.args)
             if not self._callback(CheckpointOffsetCallback):

@@ -10,6 +10,8 @@ from hf_pretrain import (
     CheckpointOffsetCallback,
     DataCollatorForBartDenoising,
     InputError,
+    PretrainArguments,
+    PretrainTrainer,
     SampleStream,
     token_mean_loss,
 )
@@ -152,3 +154,27 @@ def test_a_stock_collator_gets_only_the_models_columns(tmp_path):
         .training_loss
         > 0
     )
+
+
+@pytest.mark.parametrize(("base", "kind"), [(Trainer, TrainingArguments), (PretrainTrainer, PretrainArguments)])
+def test_a_subclass_may_wrap_the_stream_in_a_loader_of_its_own(base, kind, tmp_path):
+    seen = []
+
+    class Wrapped(torch.utils.data.Subset):
+        def __getitems__(self, indices):
+            seen.extend(row.key for row in super().__getitems__(indices))
+            return super().__getitems__(indices)
+
+        def __getitem__(self, index):
+            return self.__getitems__([index])[0]
+
+    class Own(base):
+        def get_train_dataloader(self):
+            rows = Wrapped(self.train_dataset, range(len(self.train_dataset)))
+            return torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=self.data_collator)
+
+    stream, collator = SampleStream(documents(3)), DataCollatorForBartDenoising(TOKENIZER, 128)
+    args = arguments(tmp_path, kind, max_steps=4, save_steps=2, per_device_train_batch_size=2)
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        Own(make_model("bart", TOKENIZER), args, collator, stream, callbacks=[CheckpointOffsetCallback()]).train(resume)
+    assert seen == keys(0, 8) + keys(4, 8) and (len(stream), stream.offset) == (3, 0)

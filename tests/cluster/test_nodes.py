@@ -29,7 +29,7 @@ def refuse_on_rank_1(step):
         setattr(TrainingRun, step, refuse)
 
 
-@pytest.mark.parametrize("step", ["set_data", "loss"])
+@pytest.mark.parametrize("step", ["make_plan", "loss"])
 def test_one_ranks_input_error_is_printed_and_recorded(step, text, tmp_path):
     result = train(text, tmp_path, "bart", "ddp", before=functools.partial(refuse_on_rank_1, step), timeout=60)
     assert result.statuses[0] and result.statuses[1] == 2 and result.output.count("error: Only here.") == 1

@@ -38,6 +38,13 @@ def test_its_mixtures_keep_their_length_and_stages(released, tmp_path):
     assert series(new) == pytest.approx(series(old), abs=1e-4) and series(new, "stage") == series(old, "stage") != []
 
 
+def test_its_finished_run_trains_on_and_gets_a_current_card(release, released, text, tmp_path):
+    train(text, tmp_path, more="--max_steps 2", before=released).check()
+    train(text, tmp_path, more="--max_steps 4").check()
+    assert "| Steps | 4 |" in (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert [path.name for path in tmp_path.glob("*.bak*")] == ["README.md.bak"] * (release == "9e8b57f")
+
+
 def test_its_pinyin_model_types(release, released, text, tmp_path):
     train(text, tmp_path, "pinyin", before=released).check()
     assert (tmp_path / "ngrams.safetensors").exists() == (release != "9e8b57f")

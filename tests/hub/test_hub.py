@@ -53,6 +53,7 @@ def test_push_then_pull_and_resume_on_an_empty_disk(hub, tmp_path):
     assert hub.commits == ["Back up checkpoint-1"] and hub.blobs
 
     words = flags(odd, tmp_path / "second", f"{settings} {PUSH} --resume_from_checkpoint hf://owner/model")
+    assert run_recipe("bart", [*words, "--dry_run"]) == 0 and not (tmp_path / "second").exists()
     output = launch(
         "recipes/bart.py", words, env={"HF_HOME": str(tmp_path / "home"), "HF_PRETRAIN_CACHE": str(tmp_path / "cache")}
     )

@@ -1,8 +1,11 @@
 """What a script can ask of `Recipe`, and how a start goes."""
 
 import collections
+import copy
 import dataclasses
+import itertools
 import json
+import pickle
 import shutil
 from unittest import mock
 
@@ -135,6 +138,21 @@ def test_scripts_that_ask_for_no_run_get_the_same_one(text_file, tmp_path):
         )
 
 
+@pytest.mark.parametrize("use", [copy.deepcopy, pickle.dumps, torch.nn.Module.cpu, lambda model: [*model.parameters()]])
+def test_any_first_use_of_the_model_initialises_its_bias(use, text_file, tmp_path):
+    with hp.Recipe(BartArguments, flags(text_file, tmp_path, "--max_steps 2")) as recipe:
+        model, *_ = build(recipe)
+        assert not model.final_logits_bias.any()
+        use(model)
+        assert model.final_logits_bias.any() and pickle.loads(pickle.dumps(model)).final_logits_bias.any()
+
+
+def test_a_dry_run_refuses_a_script_with_a_model_of_its_own(text_file, tmp_path, capsys):
+    with pytest.raises(SystemExit) as stop, hp.Recipe(BartArguments, flags(text_file, tmp_path, "--dry_run")) as recipe:
+        recipe.streams(["a text"], ["another"])
+    assert stop.value.code == 2 and "recipe.load_model before" in capsys.readouterr().err
+
+
 def test_a_dry_run_ends_a_script_that_uses_the_stock_trainer(text_file, tmp_path, capsys):
     words = flags(text_file, tmp_path / "out", "--dry_run")
     with pytest.raises(SystemExit) as stop, hp.Recipe(BartArguments, words) as recipe:
@@ -154,3 +172,29 @@ def test_a_scripts_class_may_work_out_its_folder(text_file, tmp_path):
     with hp.Recipe(Seeded, flags(text_file, tmp_path, "--max_steps 1 --seed 3")) as recipe:
         recipe.train(*build(recipe))
     assert [path.name for path in tmp_path.iterdir()] == ["seed-3"] and final_weights(tmp_path / "seed-3")
+
+
+FOLDERS = (f"run-{number}" for number in itertools.count())
+
+
+@dataclasses.dataclass
+class Numbered(BartArguments):
+    output_dir: str = dataclasses.field(default_factory=lambda: next(FOLDERS))
+
+
+def test_a_scripts_class_may_name_a_new_folder_each_time(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with hp.Recipe(Numbered, ["--max_steps", "1"]) as recipe:
+        assert [path.name for path in tmp_path.iterdir()] == [recipe.args.output_dir]
+
+
+def test_a_users_file_outlives_a_first_start_that_was_stopped(text_file, tmp_path):
+    (tmp_path / "settings.json").write_text("mine")
+    with pytest.raises(SystemExit), hp.Recipe(BartArguments, flags(text_file, tmp_path, "--max_steps 1")):
+        raise KeyboardInterrupt
+    assert run_recipe("bart", flags(text_file, tmp_path, "--max_steps 1")) == 0
+    assert (tmp_path / "settings.json.bak").read_text() == "mine"
+
+
+def test_pickled_arguments_of_earlier_releases_find_their_class():
+    assert pickle.loads(b"chf_pretrain.runner.arguments\nRecipeArguments\n.") is hp.RecipeArguments

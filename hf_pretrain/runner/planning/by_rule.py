@@ -1,4 +1,4 @@
-"""The settings that depend on the model: those that go by rule, and the micro-batch. `Settings.derive` sets them."""
+"""The settings that depend on the model: those that go by rule, and the micro-batch. `Settings.update` sets them."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -19,7 +19,7 @@ from ..corpora import Source
 from ..corpus_size import estimate_tokens
 from ..settings.arguments import RecipeArguments
 from ..settings.resolve import Arguments, Settings
-from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, derive
+from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, rule_values
 from ..streams import training_stream
 from .machines import machine_for
 from .step import StepModel
@@ -29,11 +29,11 @@ def settings_by_rule(
     empty: PreTrainedModel, settings: Settings[Arguments], sources: Iterable[Source], vocabulary: Vocabulary
 ) -> Json:
     """The values for a new run of this model. It leaves out those that are set by hand."""
-    args, fixed = settings.args, settings.by_hand
+    args, pinned = settings.args, settings.pinned
     if args.deepspeed_plugin is not None or "optim" in settings.given:
-        fixed.setdefault("optimizer", "adamw")
-    if fixed.keys() & BATCH_FLAGS:
-        fixed.setdefault("global_batch_size", None)
+        pinned.setdefault("optimizer", "adamw")
+    if pinned.keys() & BATCH_FLAGS:
+        pinned.setdefault("global_batch_size", None)
 
     sizes = [estimate_tokens(source, vocabulary) for source in sources]
     mixture = _token_mixture(args, sizes)
@@ -42,8 +42,8 @@ def settings_by_rule(
     tokens = DataSize(mixture.epoch_length, row_tokens=1).samples(args) if is_known else suited
     if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
         tokens = min(tokens, suited, budget_of(args.max_steps))
-    by_hand = args.train_batch_size * args.gradient_accumulation_steps * settings.devices
-    rows = fixed.get("global_batch_size", batch_rows(tokens, args.max_length)) or by_hand
+    given_rows = args.train_batch_size * args.gradient_accumulation_steps * settings.devices
+    rows = pinned.get("global_batch_size", batch_rows(tokens, args.max_length)) or given_rows
     if args.max_steps > 0:
         tokens = args.max_steps * rows * args.max_length
 
@@ -51,9 +51,9 @@ def settings_by_rule(
     passes = sum(share * (tokens * share / size if size else 1) for share, size in shares)
     width = cast(torch.nn.Embedding, empty.get_input_embeddings()).embedding_dim
     is_t5 = hasattr(empty.config, "initializer_factor")  # That family scales its logits down instead.
-    unit = is_t5 or ("head" in table_roles(empty).values() and fixed.get("init") != "normal")
+    unit = is_t5 or ("head" in table_roles(empty).values() and pinned.get("init") != "normal")
     scale = Scale(width, rows, steps_for(tokens / args.max_length, rows, None), passes, unit)
-    return {name: value for name, value in derive(scale, fixed).items() if name not in fixed}
+    return {name: value for name, value in rule_values(scale, pinned).items() if name not in pinned}
 
 
 def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> SampleStream:
@@ -68,8 +68,8 @@ def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> Sample
 def fitted_batch(model: torch.nn.Module, settings: Settings[Arguments], checkpoint: Checkpoint | None) -> Json:
     """Values for the flags, or none if the user or the script has set the batch. Every rank must call this.
 
-    A recipe's own default is only lowered. So is a resumed run's, and only if the run fitted it in the first place.
-    DeepSpeed's config may name the micro-batch too, so there it stays.
+    A micro-batch that the recipe's class sets can go down but not up. The same holds at a resume, if the run fitted its
+    micro-batch at its first start. Under DeepSpeed it never changes, since DeepSpeed's config may name it too.
     """
     args = settings.args
     is_cuda = args.plan_gpus or (args.device.type == "cuda" and args.n_gpu == 1)
@@ -79,6 +79,6 @@ def fitted_batch(model: torch.nn.Module, settings: Settings[Arguments], checkpoi
     usual = args.per_device_train_batch_size
     share = usual * args.gradient_accumulation_steps
     rows = min(gather(StepModel(model, args, machine_for(args), compiled=True).micro_batch(share, usual)))
-    if checkpoint or settings.by_hand.keys() & BATCH_FLAGS:
+    if checkpoint or settings.pinned.keys() & BATCH_FLAGS:
         rows = min(rows, usual)
     return dict(zip(BATCH_FLAGS, (rows, share // rows), strict=True))

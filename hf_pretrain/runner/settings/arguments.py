@@ -28,8 +28,8 @@ SHAPES = {
     "3b": Shape(3072, 14, 24),
 }
 
-# In a new run from fresh weights, `rules.py` replaces all but the vocabulary and the context, and "batch" is only the
-# usual micro-batch. The rest applies to the pinyin recipe, and to a checkpoint that has no settings.
+# A new run from fresh weights takes only the vocabulary, the context and the largest micro-batch from this table, and
+# the other values from `rules.py`. The pinyin recipe takes them all, and so does a checkpoint that has no settings.
 _SHORT_RUNS = {
     "optimizer": "muon",
     "muon_momentum": 0.85,
@@ -40,17 +40,17 @@ _SHORT_RUNS = {
     "dropout": 0.0,
 }
 _BY_SIZE: dict[str, dict[str, Any]] = {
-    "tiny": _SHORT_RUNS | {"learning_rate": 8e-3, "vocab_size": 4000, "max_length": 64, "batch": 32},
-    "small": _SHORT_RUNS | {"learning_rate": 4e-3, "vocab_size": 16000, "max_length": 128, "batch": 16},
-    "base": {"learning_rate": 6e-4, "dropout": 0.1, "vocab_size": 32000, "max_length": 512, "batch": 16},
-    "large": {"learning_rate": 4e-4, "dropout": 0.1, "vocab_size": 50000, "max_length": 512, "batch": 8},
-    "125m": {"learning_rate": 6e-4, "vocab_size": 32000, "max_length": 2048, "batch": 8},
-    "350m": {"learning_rate": 3e-4, "vocab_size": 32000, "max_length": 2048, "batch": 8},
-    "1b": {"learning_rate": 2e-4, "vocab_size": 32000, "max_length": 4096, "batch": 2},
-    "3b": {"learning_rate": 2e-4, "vocab_size": 50000, "max_length": 4096, "batch": 1},
+    "tiny": _SHORT_RUNS | {"learning_rate": 8e-3, "vocab_size": 4000, "max_length": 64, "micro_batch": 32},
+    "small": _SHORT_RUNS | {"learning_rate": 4e-3, "vocab_size": 16000, "max_length": 128, "micro_batch": 16},
+    "base": {"learning_rate": 6e-4, "dropout": 0.1, "vocab_size": 32000, "max_length": 512, "micro_batch": 16},
+    "large": {"learning_rate": 4e-4, "dropout": 0.1, "vocab_size": 50000, "max_length": 512, "micro_batch": 8},
+    "125m": {"learning_rate": 6e-4, "vocab_size": 32000, "max_length": 2048, "micro_batch": 8},
+    "350m": {"learning_rate": 3e-4, "vocab_size": 32000, "max_length": 2048, "micro_batch": 8},
+    "1b": {"learning_rate": 2e-4, "vocab_size": 32000, "max_length": 4096, "micro_batch": 2},
+    "3b": {"learning_rate": 2e-4, "vocab_size": 50000, "max_length": 4096, "micro_batch": 1},
 }
 _LORA_LEARNING_RATE = 5e-4  # Ten times that of full training, as adapters usually need.
-_FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "batch": 8}
+_FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "micro_batch": 8}
 _LEAST = dict.fromkeys(["lora_r", "lora_alpha", "num_threads", "global_batch_size", "max_eval_samples"], 1)
 _LEAST |= {"extend_vocab": 0, "num_previews": 0}
 
@@ -102,7 +102,7 @@ class RecipeArguments(PretrainArguments):
     init: Literal["shaped", "normal"] = flag(
         "normal", "Initialise fresh weights by their role (shaped), or all with one normal distribution."
     )
-    dropout: float | None = flag(None, "The dropout rate. A named model keeps its own by default.")
+    dropout: float | None = flag(None, "The dropout rate. By default by rule, or that of --model_name_or_path.")
     tokenizer_name: str | None = flag(None, "By default the model's tokenizer, or one trained on the text.")
     vocab_size: int = flag(16000, "The vocabulary size, if a tokenizer is trained.")
     add_unknown_characters: bool = flag(False, "Add the text's unknown characters to the tokenizer and the model.")
@@ -156,7 +156,7 @@ class RecipeArguments(PretrainArguments):
         named = given.get("model_name_or_path") or given.get("config_name")
         size = given.get("model_size", "base" if named else "tiny" if no_data else "small")
         values = dict(_FROM_WEIGHTS if given.get("model_name_or_path") else _BY_SIZE[size], model_size=size)
-        values["per_device_train_batch_size"] = values.pop("batch")
+        values["per_device_train_batch_size"] = values.pop("micro_batch")
         if given.get("use_peft"):
             values["learning_rate"] = _LORA_LEARNING_RATE
         if named:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from transformers import TrainingArguments
 
 from .arguments import RecipeArguments
-from .rules import Scale, derive
+from .rules import Scale, rule_values
 
 RECIPE_GROUP = "This recipe"
 OTHER_GROUP = "Other"  # For a flag of ours that `_GROUPS` does not name.
@@ -132,7 +132,7 @@ def _flags_of(kind: type[RecipeArguments]) -> dict[str, Flag]:
     """The defaults are those of a run on the user's own text, from scratch."""
     data = {"train_file": ["corpus.jsonl"]}
     usual = kind.defaults(dict(data)) | kind.new_runs
-    ruled = derive(Scale(256, 32, 1000, 1, unit_embedding=False), {}) if kind.follows_rules else {}
+    ruled = rule_values(Scale(256, 32, 1000, 1, unit_embedding=False), {}) if kind.follows_rules else {}
     others = [kind.defaults(data | {name: "model"}) for name in ("config_name", "model_name_or_path")]
     types, declared = typing.get_type_hints(kind), _declared_names(kind)
     flags = {}

@@ -1,4 +1,4 @@
-"""Every setting gets its value here. Nothing else in the package writes `Recipe.args`."""
+"""The one place that writes `Recipe.args`. `RunPlan` later turns its epochs, tokens and fractions into steps."""
 
 import dataclasses
 import os
@@ -22,9 +22,9 @@ _MICRO_BATCH, _EVAL_BATCH = "per_device_train_batch_size", "per_device_eval_batc
 
 
 class Settings(Generic[Arguments]):
-    """The constructor resolves all that is known at the start. `derive` adds what depends on the model."""
+    """The constructor resolves all that is known at the start. `update` adds what depends on the model."""
 
-    def __init__(self, kind: type[Arguments], flags: Json, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, kind: type[Arguments], flags: Json, checkpoint: Checkpoint | None, folder: str) -> None:
         self.given = given_in(flags)  # The flags and the config file. A None in `flags` only removes a stored value.
         self.stored = settings_to_resume(kind, checkpoint, flags) if checkpoint else {}
         chosen: Json = (self.stored if checkpoint else kind.new_runs) | self.given
@@ -32,6 +32,7 @@ class Settings(Generic[Arguments]):
             chosen.setdefault("optimizer", "adamw")  # DeepSpeed cannot run Muon.
 
         # From weakest to strongest: the field's default, the model size and the recipe, the hardware, `chosen`.
+        # For a new run from fresh weights, the rules later replace the first two: see `planning/by_rule.py`.
         declared, by_recipe = field_defaults(kind), kind.defaults(chosen)
         by_hardware = hardware_defaults(chosen, (declared | by_recipe | chosen)["max_length"])
         values = by_recipe | by_hardware | chosen
@@ -43,14 +44,15 @@ class Settings(Generic[Arguments]):
         values |= {name: args.mixed_precision == name for name in ("bf16", "fp16")}  # The launcher may have chosen.
         self.values = declared | values  # What `settings.json` holds.
         del self.values["hub_token"], self.values["config"]
+        args.output_dir = folder  # A script's class may name a new one each time that it is built.
         args.resume_from_checkpoint = str(checkpoint.path) if checkpoint else None
         self._written = {name: getattr(args, name) for name in self.values}
 
-    def derive(self, values: Json) -> None:
+    def update(self, values: Json) -> None:
         """Set what `planning/` has worked out: the rules' values, or a micro-batch that fits the GPU."""
         args = self.args
         values = values | self._split_batch(values.get("global_batch_size"), args.per_device_train_batch_size)
-        if _MICRO_BATCH in values and _EVAL_BATCH not in self.by_hand and args.eval_batch_size == args.train_batch_size:
+        if _MICRO_BATCH in values and _EVAL_BATCH not in self.pinned and args.eval_batch_size == args.train_batch_size:
             values[_EVAL_BATCH] = values[_MICRO_BATCH]
         self.values |= values
         self._written |= values
@@ -65,7 +67,7 @@ class Settings(Generic[Arguments]):
         return self.given | {name: current[name] for name, value in self._written.items() if current[name] != value}
 
     @property
-    def by_hand(self) -> Json:
+    def pinned(self) -> Json:
         """The `overrides`, and the defaults that the recipe's own class sets. No rule replaces these."""
         own, usual = type(self.args).defaults(self.given), RecipeArguments.defaults(self.given)
         return {name: value for name, value in own.items() if usual.get(name) != value} | self.overrides

@@ -44,8 +44,8 @@ def size_for(tokens: float) -> str:
     return min(_CAUSAL_SIZES, key=lambda size: abs(math.log(TOKENS_PER_PARAMETER * _CAUSAL_SIZES[size] / tokens)))
 
 
-def derive(scale: Scale, given: Json) -> Json:
-    """Values for the flags. What is `given` by hand is taken into account, and wins."""
+def rule_values(scale: Scale, given: Json) -> Json:
+    """Values for the flags. Some depend on what the user has `given`."""
     narrowness, brevity = _TUNED_WIDTH / scale.width, min(_TUNED_STEPS / scale.steps, 1)
     is_muon = given.get("optimizer", "muon") == "muon"
     # Muon's update has a spectral norm of rate * 0.2 * sqrt(width), and AdamW's one that grows with the width itself.

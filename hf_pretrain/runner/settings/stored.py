@@ -60,7 +60,7 @@ def command_of(flags: Json) -> Json:
 
 
 def recorded_settings(checkpoint: Checkpoint) -> Json:
-    """Local paths come from the `settings.json` beside it. So does everything, if it records no settings itself."""
+    """The checkpoint's settings, with the local paths of the `settings.json` beside it. If it has none, that file's."""
     metadata, beside = checkpoint.metadata, read_settings(checkpoint.path.parent / SETTINGS)
     paths = {
         name: beside[name] for name, base in metadata.local_settings.items() if _base_names(beside.get(name)) == base

@@ -18,7 +18,7 @@ codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, getattr(e
 
 # Korean and Japanese bytes are valid GB18030 too, so those encodings must be candidates.
 _SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252", "euc_kr", "cp932"]
-_BLOCK, _SEARCHED_BLOCKS = 1 << 17, 8
+_BLOCK, _SEARCHED_BLOCKS = 1 << 17, 128
 
 
 def open_text(path: Path, encoding: str | None, span: tuple[int, int] | None = None) -> io.TextIOWrapper:
@@ -45,7 +45,7 @@ def encoding_hint(text: str) -> str:
 
 
 def _sample(path: Path) -> bytes:
-    """Whole lines from the first block that is not UTF-8 text. Empty if the first megabyte has no such block."""
+    """Whole lines from the first block that is not ASCII. Empty if that is UTF-8, or the first 16 MB have none."""
     utf8 = codecs.getincrementaldecoder("utf-8")("hf_pretrain.mark")
     with open_bytes(path) as file:
         for _ in range(_SEARCHED_BLOCKS):
@@ -54,4 +54,6 @@ def _sample(path: Path) -> bytes:
                 return block[: len(block) // 4 * 4]
             if _UNDECODABLE in utf8.decode(block):  # The library reads a few short chunks, which must not be ASCII.
                 return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+            if not block.isascii():
+                break
     return b""

@@ -81,7 +81,7 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
 
 
 def check_savable(model: torch.nn.Module, collator: object) -> None:
-    """Save the config, the generation config and the tokenizer into a scratch folder."""
+    """Try to save the configs and the tokenizer. It drops the sampling settings that would prevent that."""
     bare = bare_model(model)
     generation = getattr(bare, "generation_config", None)
     if isinstance(generation, GenerationConfig):

@@ -99,7 +99,7 @@ def test_the_sample_of_a_long_file_does_not_end_inside_a_character(encoding, ind
 
 
 def test_a_little_chinese_among_much_ascii_is_detected(tmp_path):
-    texts = ["plain English"] * 20_000 + TEXTS + ["plain English"] * 20_000
+    texts = ["plain English"] * 200_000 + TEXTS + ["plain English"] * 20_000
     (tmp_path / "a.txt").write_bytes("\n".join(texts).encode("gb18030"))
     assert read(tmp_path / "a.txt") == texts
 
