@@ -49,7 +49,7 @@ def test_names_inside_the_trainer():
 
 def test_an_isolated_loader_leaves_the_global_generator_alone():
     loader = prepare_data_loader(torch.utils.data.DataLoader(range(3)), num_processes=1, process_index=0)
-    replace_dataset(loader, range(10, 13))
+    replace_dataset(loader, [loader.dataset], range(10, 13))
     before = torch.get_rng_state()
     assert list(map(int, loader)) == [10, 11, 12] and torch.equal(torch.get_rng_state(), before)
 

@@ -82,6 +82,11 @@ def test_push_then_pull_and_resume_on_an_empty_disk(hub, tmp_path):
     assert {"README.md", "model.safetensors", "tokenizer.json"} <= hub.files.keys() and "optimizer.pt" not in hub.files
     assert latest_checkpoint(tmp_path / "first")
 
+    (tmp_path / "whole/README.md").unlink()
+    (tmp_path / "whole/eval_results.json").write_text('{"eval_loss": 1.25}')
+    main(["push", str(tmp_path / "whole"), "owner/model"])
+    assert b"1.25" in hub.files["eval_results.json"] and b"1.25" in hub.files["README.md"]
+
 
 @pytest.mark.parametrize(("name", "status"), [("owner/model", 401), ("not/a/name", None)])
 def test_a_bad_token_or_name_fails_before_the_first_step(name, status, hub, text_file, tmp_path, capsys):
