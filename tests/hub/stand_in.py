@@ -118,7 +118,8 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_POST = do_PUT = handle_any
 
     def create(self):
-        self.answer({"url": f"{self.server.url}/owner/{json.loads(self.body)['name']}"})
+        repo = json.loads(self.body)
+        self.answer({"url": f"{self.server.url}/{repo.get('organization') or 'owner'}/{repo['name']}"})
 
     def access(self):
         self.answer({})
