@@ -45,7 +45,7 @@ class ReleasedScripts:
 
     def __init__(self, recipe: "Recipe[Any]", folder: "RunFolder") -> None:
         self.recipe, self.folder = recipe, folder
-        self.loaded: tuple[torch.nn.Module, object] | None = None  # The model of `load_model`, and its collator.
+        self.collator: object = None  # The one that `load_model` was given.
         self._watched: tuple[torch.nn.Module, CollateFn, SampleStream] | None = None
 
     def __enter__(self) -> Self:
@@ -54,12 +54,14 @@ class ReleasedScripts:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _open.reset(self._token)
-        (self._on_use if kind is None else self.stop_watching)()
+        if kind is None:
+            self._on_use()
+        self.stop_watching()
 
     def watch(self, stream: SampleStream) -> None:
         self.stop_watching()
-        if self.loaded is not None and callable(collator := self.loaded[1]):
-            model = self.loaded[0]
+        model, collator = self.recipe._model, self.collator
+        if model is not None and callable(collator):
             self._watched = model, collator, stream
             vars(model).update({name: functools.partial(self._use, model, name) for name in _USES})
         elif self.recipe.args.dry_run:  # Nothing could keep the script from training.

@@ -171,7 +171,7 @@ class Recipe(Generic[Arguments]):
         if self._metadata.switches.adopts_decoder_start:
             adopt_decoder_start(model, collator, has_weights=bool(args.model_name_or_path))
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
-        self._model, self._released.loaded = model, (model, collator)
+        self._model, self._released.collator = model, collator
         return model
 
     # 4. Data

@@ -23,8 +23,11 @@ _MODEL_FILES = "config.json generation_config.json tokenizer*.json *_tokens*.jso
 def set_files_aside(folder: Path, checkpoint: Checkpoint | None, will_train: bool) -> None:
     """Call this before the run writes its first record."""
     is_first = not (folder / _WRITTEN).exists()
-    names = _RECORDS * (is_first and (checkpoint is None or not checkpoint.path.parent.samefile(folder)))
-    for path, backup in _back_up(folder, names + " README.md" * (will_train and has_unsigned_card(folder))).items():
+    resumes_here = checkpoint is not None and checkpoint.path.parent.samefile(folder)
+    names = _RECORDS if is_first and not resumes_here else ""
+    if will_train and has_unsigned_card(folder):
+        names += " README.md"
+    for path, backup in _back_up(folder, names).items():
         path.unlink()
         logger.warning("The run writes its own %s. The one that was there is now %s.", path, backup.name)
     if is_first:  # A file that is the same as the checkpoint's is the run's own.
