@@ -56,3 +56,9 @@ def test_the_commands_parse_and_the_links_lead_somewhere(page):
             assert parse_settings(kind, shlex.split(re.sub(r"--config \S+", "", found[2]), comments=True))
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
+
+
+def test_a_clone_is_installed_editable():
+    """In a clone, `python -m` imports the local `hf_pretrain/`. Only an editable install adds `recipes/` to it."""
+    pages = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert set(re.findall(r'pip install (-e )?"?\.', pages)) == {"-e "}
