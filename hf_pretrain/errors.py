@@ -1,5 +1,7 @@
 """The one exception for a user's mistake."""
 
+from pathlib import Path
+
 
 class InputError(ValueError):
     """A file, flag or argument cannot be used. The message says what is wrong and how to fix it.
@@ -28,3 +30,16 @@ def explain_remote_code(name: str, error: Exception) -> None:
     if "trust_remote_code" in str(error):
         message = f"{name} needs Python code from its own repo. If you trust it, add --trust_remote_code."
         raise InputError(message) from error
+
+
+def explain_unfinished_run(name: object) -> None:
+    """Call this before loading a model or a tokenizer from `name`."""
+    folder = Path(str(name))
+    if (
+        (folder / "train.log").exists()
+        and not any(folder.glob("tokenizer*.json"))
+        and not any(folder.glob("config.json"))
+    ):
+        steps = [int(step) for path in folder.glob("checkpoint-*") if (step := path.name[11:]).isdecimal()]
+        other = f", or name its newest checkpoint, {folder / f'checkpoint-{max(steps)}'}" if steps else ""
+        raise InputError(f"The run in {folder} is unfinished, so it has no final model yet. Let it finish{other}.")

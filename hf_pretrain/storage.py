@@ -56,12 +56,12 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file or a flat folder. It is renamed to `path` when the block succeeds."""
+    """Yield a temporary path for a file or a folder. It is renamed to `path` when the block succeeds."""
     temporary = path.with_name(f".draft-{path.name}")
     remove(temporary)
     try:
         yield temporary
-        for part in [*temporary.iterdir(), temporary] if temporary.is_dir() else [temporary]:
+        for part in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
             sync(part)
         os.replace(temporary, path)
         sync(path.parent)

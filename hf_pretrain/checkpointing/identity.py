@@ -56,10 +56,10 @@ def _config_changes(checkpoint: Path, model: torch.nn.Module) -> list[str]:
     config, path = config_of(model), checkpoint / "config.json"
     if config is None or not path.exists():
         return []
-    return _differences(read_json(path), json.loads(config.to_json_string(use_diff=False)))
+    return config_differences(read_json(path), json.loads(config.to_json_string(use_diff=False)))
 
 
-def _differences(stored: Json, current: Json, prefix: str = "") -> list[str]:
+def config_differences(stored: Json, current: Json, prefix: str = "") -> list[str]:
     """Only fields that both have count: another version of transformers may add or drop some."""
     found = []
     for name in sorted(stored.keys() & current.keys() - _FREE_FIELDS):
@@ -67,7 +67,7 @@ def _differences(stored: Json, current: Json, prefix: str = "") -> list[str]:
         if name.startswith("_") or any(word in name for word in _FREE_WORDS):
             continue
         if isinstance(before, dict) and isinstance(now, dict):
-            found += _differences(before, now, f"{prefix}{name}.")
+            found += config_differences(before, now, f"{prefix}{name}.")
         elif before != now:
             found.append(f"{prefix}{name} was {before}, and is {now}")
     return found

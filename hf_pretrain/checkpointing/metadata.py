@@ -18,6 +18,9 @@ class Switches:
     loop_follows_optim: bool = True  # A plain loop uses the optimizer that `--optim` names. Otherwise it uses AdamW.
     adds_router_loss: bool = True  # A mixture of experts gets its balance loss, whatever its config says.
     compiles_by_default: bool = True  # Blocks are compiled on a GPU unless `--torch_compile` says otherwise.
+    follows_tokenizer_file: bool = True  # `tokenizer.json` says how text is cut, and not the tokenizer's class.
+    loads_every_part: bool = True  # A multimodal model is loaded whole, and not just its language model.
+    fits_lora_to_model: bool = True  # LoRA leaves out the layers that it cannot serve, and trains fresh weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Origin:
 
     name: str | None
     weights: str | None
+    dtype: str = "float32"  # That of the frozen weights.
+    added_ids: list[int] = dataclasses.field(default_factory=list)  # The first new token's id, and the last's plus 1.
+    header: Json = dataclasses.field(default_factory=dict)  # For the card: `base_model`, and that model's licence.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +44,7 @@ class CheckpointMetadata:
     fitted_micro_batch: bool = False  # Whether the run chose its micro-batch to fit the GPU.
     origin: Origin | None = None
     corpora: Json = dataclasses.field(default_factory=dict)  # Their names, held-out splits and measured overlap.
+    baseline: Json = dataclasses.field(default_factory=dict)  # The starting model's results: see `runner/baseline.py`.
     switches: Switches = Switches()
 
     @classmethod

@@ -3,12 +3,14 @@
 No other module asks how old a run is. They read its `Switches`. `docs/upgrading.md` describes the effects.
 """
 
+import dataclasses
 import shutil
 from pathlib import Path
 
 from ..interfaces import Json
 from ..storage import digest
 from .manifest import FORMAT_VERSION, SETTINGS, read_settings
+from .metadata import Switches
 
 _FORMAT_1_SETTINGS = ".settings-of-format-1.json"
 # Format 2 has one key, "conventions", for all of these.
@@ -18,12 +20,12 @@ _CONVENTIONS = "adds_start_tokens adopts_decoder_start separates_corpora removes
 def upgrade_manifest(manifest: Json, folder: Path) -> Json:
     """`manifest` is empty for a checkpoint of the stock Trainer."""
     version = manifest.get("format_version")
+    switches = dict.fromkeys(dataclasses.asdict(Switches()), False)  # A run that is older than a switch lacks it.
     if version == FORMAT_VERSION:
-        return manifest
-    switches = dict.fromkeys(_CONVENTIONS.split(), "conventions" in manifest) | {
+        return manifest | {"switches": switches | manifest["switches"]}
+    switches |= dict.fromkeys(_CONVENTIONS.split(), "conventions" in manifest) | {
         "loop_follows_optim": version != 1 and not manifest.get("ignores_optim"),
         "adds_router_loss": version != 1 and not manifest.get("no_router_loss"),
-        "compiles_by_default": False,
     }
     storage = manifest.get("storage") or _storage_from_file_names(folder)
     layout = {"backend": storage["backend"], "ranks": storage["ranks"], "kind": storage["layout"]}

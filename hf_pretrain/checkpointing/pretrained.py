@@ -1,63 +1,130 @@
-"""Load a model from anything that names one: a Hub id, a saved model, or any of our checkpoints."""
+"""Load a model from anything that names one: a Hub id, a saved model, an adapter, or any of our checkpoints."""
 
+import copy
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+import transformers
+from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from ..errors import explain_remote_code
-from ..interfaces import ModelLoader
-from ..modeling.facts import wants_hub_kernels
-from ..modeling.lora import ADAPTER_CONFIG
-from ..storage import read_json
-from .manifest import SETTINGS, read_settings
-from .stored_tensors import SHARDS
+from ..errors import InputError, explain_remote_code, explain_unfinished_run
+from ..interfaces import Json, ModelLoader
+from ..modeling.facts import is_multimodal, wants_hub_kernels
+from ..modeling.quantization import quantization_of, uses_bitsandbytes
+from ..modeling.vocabulary import set_vocab_size, vocab_size
+from .adapters import PEFT_PREFIX, adapter_folder, base_of, fit_vocabulary, merge_adapter
+from .stored_tensors import SHARDS, read_tensors
 from .weights import load_weights
 
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
-def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
-    is_bare_adapter = Path(name, ADAPTER_CONFIG).exists() and not Path(name, "config.json").exists()
-    source = _base_of(Path(name)) if is_bare_adapter else name
+
+class Loaded(NamedTuple):
+    model: PreTrainedModel
+    fresh: set[str]  # The weights that no file had.
+    unmerged: set[str]  # The tensors of an adapter that the model has no place for.
+
+
+def load_config(name: str, trust_remote_code: bool, base: str | None = None) -> PreTrainedConfig:
+    """An adapter that has no config gets that of `base`, or of the model that it names."""
+    explain_unfinished_run(name)
+    if (adapter := adapter_folder(name)) and not (adapter / "config.json").exists():
+        return load_config(base or base_of(adapter), trust_remote_code)
     try:
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except ValueError as error:
         explain_remote_code(name, error)
         raise
 
 
-def load_pretrained(
-    loader: ModelLoader, name: str, config: PreTrainedConfig, options: dict[str, Any]
-) -> tuple[PreTrainedModel, set[str]]:
-    """The model in fp32, and the names of the weights that it did not find. An adapter is merged into its base."""
-    folder = Path(name)
-    if (folder / SHARDS).is_dir() and not (folder / ADAPTER_CONFIG).exists():
-        is_auto = not issubclass(loader, PreTrainedModel)
-        model = loader.from_config(config, dtype=torch.float32, **options) if is_auto else loader(config)
-        load_weights(model, folder, torch.device("cpu"))
-        return model, set()
-    if not (folder / ADAPTER_CONFIG).exists():
-        options = options | {"config": config, "dtype": torch.float32, "use_kernels": wants_hub_kernels()}
-        model, report = loader.from_pretrained(name, output_loading_info=True, **options)
-        return model, set(report["missing_keys"])
-
-    from peft import PeftConfig, get_peft_model
-
-    text, base = config.get_text_config(), _base_of(folder)
-    base_config = load_config(base, options.get("trust_remote_code", False))
-    rows, text.vocab_size = text.vocab_size, base_config.get_text_config().vocab_size
-    model, missing = load_pretrained(loader, base, config, options)
-    if rows != text.vocab_size:
-        model.resize_token_embeddings(rows, mean_resizing=False)  # The adapter has the new rows.
-    settings = PeftConfig.from_pretrained(name)
-    settings.base_model_name_or_path = None
-    wrapped = get_peft_model(model, settings)
-    load_weights(wrapped, folder, torch.device("cpu"))
-    return wrapped.merge_and_unload().requires_grad_(), missing
+def has_tokenizer(name: str) -> bool:
+    """A Hub id is taken to have one."""
+    return not Path(name).is_dir() or any(any(Path(name).glob(files)) for files in _TOKENIZER_FILES)
 
 
-def _base_of(adapter: Path) -> str:
-    """An adapter names a local base model only by the last part of its path. Its run's settings have the rest."""
-    name = read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"]
-    path = read_settings(adapter.parent / SETTINGS).get("model_name_or_path")
-    return path if path and Path(path).resolve().name == name else name
+def tokenizer_source(name: str, base: str | None = None) -> str:
+    """`name`, or the base model of an adapter that has no tokenizer. By default that is the one that it names."""
+    adapter = adapter_folder(name)
+    return tokenizer_source(base or base_of(adapter)) if adapter and not has_tokenizer(str(adapter)) else name
+
+
+def loader_for(config: PreTrainedConfig) -> ModelLoader:
+    """The Auto class of a model that one of the text recipes could have trained."""
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    has_own_code = "AutoModelForMaskedLM" in getattr(config, "auto_map", ())
+    fills = has_own_code or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if fills and not getattr(config, "is_decoder", False):
+        return transformers.AutoModelForMaskedLM
+    return with_every_part(transformers.AutoModelForCausalLM, config)
+
+
+def with_every_part(loader: ModelLoader, config: PreTrainedConfig) -> ModelLoader:
+    """Of most multimodal models, `AutoModelForCausalLM` loads only the language model, or nothing."""
+    is_partial = loader is transformers.AutoModelForCausalLM and is_multimodal(config)
+    return transformers.AutoModelForMultimodalLM if is_partial else loader
+
+
+def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
+    """An adapter is merged into its base. `options` are those of `from_pretrained`. The default dtype is fp32."""
+    options, adapter = {"dtype": torch.float32} | options, adapter_folder(name)
+    if adapter is None and not Path(name, SHARDS).is_dir():
+        options |= {"config": config, "use_kernels": wants_hub_kernels(), "output_loading_info": True}
+        model, report = loader.from_pretrained(name, **options)
+        return Loaded(model, set(report["missing_keys"]), set())
+    if "quantization_config" in options:
+        raise InputError(f"--load_in_4bit needs a whole model. Make one first: hf-pretrain export {name} --output DIR")
+    if adapter is not None:
+        base = load_base(loader, base_of(adapter), config, options)
+        return apply_adapters(base, adapter, config, [dict(read_tensors(adapter))], options["dtype"])
+    is_auto = not issubclass(loader, PreTrainedModel)
+    building = {key: value for key, value in options.items() if key not in ("device_map", "max_memory")}
+    model = loader.from_config(config, **building) if is_auto else loader(config)
+    load_weights(model, Path(name), torch.device("cpu"))
+    return Loaded(_with_generation_config(model, Path(name)), set(), set())
+
+
+def load_base(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
+    """The model that an adapter with this `config` was trained on, in the host's memory. It may be quantized."""
+    own, config = load_config(name, options.get("trust_remote_code", False)), copy.deepcopy(config)
+    options = {key: value for key, value in options.items() if key not in ("device_map", "max_memory")}
+    set_vocab_size(config, vocab_size(own))
+    config.dtype = None  # So that dtype="auto" goes by the stored weights.
+    if uses_bitsandbytes(config):
+        options["device_map"] = {"": "cpu"}
+        if not quantization_of(own):  # It was quantized as it was loaded.
+            settings = options["quantization_config"] = BitsAndBytesConfig.from_dict(quantization_of(config))
+            options["dtype"] = settings.bnb_4bit_compute_dtype
+            del config.quantization_config
+        else:
+            config.quantization_config = quantization_of(own)
+    return load_pretrained(loader, name, config, options)
+
+
+def apply_adapters(
+    base: Loaded,
+    folder: Path,
+    config: PreTrainedConfig,
+    adapters: Iterable[Mapping[str, torch.Tensor]],
+    dtype: torch.dtype | str,
+) -> Loaded:
+    """Merge each set of tensors into `base`, in place. They all have the settings of the adapter in `folder`."""
+    model, fresh, unmerged = base
+    if uses_bitsandbytes(model.config):  # The adapter has learnt to correct these values, and not the original ones.
+        model.dequantize(model.dtype)
+        if dtype == torch.float32:
+            model.float()
+    for number, tensors in enumerate(adapters):
+        if number == 0:
+            fit_vocabulary(model, folder, tensors, vocab_size(config) if (folder / "config.json").exists() else None)
+        unmerged = unmerged | merge_adapter(model, folder, tensors)
+        fresh = fresh - {name.removeprefix(PEFT_PREFIX) for name in tensors}
+    return Loaded(_with_generation_config(model, folder), fresh, unmerged)
+
+
+def _with_generation_config(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model

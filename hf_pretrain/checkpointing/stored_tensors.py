@@ -1,36 +1,56 @@
 """Read a checkpoint's weights without a model, whichever back end wrote them."""
 
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 from ..errors import InputError
 from ..modeling.lora import ADAPTER_WEIGHTS
+from ..storage import read_json
 
 SHARDS = "shards"
+INDEX = "model.safetensors.index.json"
+Reader = Callable[[], torch.Tensor]
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    """They are memory-mapped, where the format allows it."""
+    return ((name, read()) for name, read in tensor_readers(folder, "mmap").items())
+
+
+def tensor_readers(folder: Path, backend: Literal["mmap", "pread"] = "pread") -> dict[str, Reader]:
+    """By name, a function that reads the tensor. With `pread`, one that has been dropped takes no memory."""
     if (folder / SHARDS).is_dir():
-        yield from _join_shards(dcp.HuggingFaceStorageReader(str(folder / SHARDS)))
-    elif files := [*folder.glob(ADAPTER_WEIGHTS), *sorted(folder.glob("model*.safetensors"))]:
-        for path in files:
-            yield from load_file(path).items()  # They are memory-mapped.
-    elif (folder / "pytorch_model_fsdp_0").is_dir():
-        yield from _join_shards(dcp.FileSystemReader(folder / "pytorch_model_fsdp_0"))
-    elif files := list(folder.glob("pytorch_model*.bin")):
-        yield from torch.load(files[0], map_location="cpu", weights_only=True, mmap=True).items()
-    elif any(folder.glob("global_step*")):
+        return _shard_readers(dcp.HuggingFaceStorageReader(str(folder / SHARDS)))
+    if paths := [*folder.glob(ADAPTER_WEIGHTS)] or _files(folder, "model.safetensors"):
+        files = [safe_open(path, "pt", backend=backend) for path in paths]
+        return {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
+    if (folder / "pytorch_model_fsdp_0").is_dir():
+        return _shard_readers(dcp.FileSystemReader(folder / "pytorch_model_fsdp_0"))
+    if paths := _files(folder, "pytorch_model.bin") or [*folder.glob("adapter_model.bin"), *folder.glob("*_fsdp.bin")]:
+        stored = (torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)) for path in paths)
+        return {name: tensor.contiguous for tensors in stored for name, tensor in tensors.items()}
+    if any(folder.glob("global_step*")):
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-        tensors = get_fp32_state_dict_from_zero_checkpoint(str(folder), lazy_mode=True)
-        yield from ((name, tensor.contiguous()) for name, tensor in tensors.items())
-    else:
-        raise InputError(f"{folder} holds no weights. Name a checkpoint's folder.")
+        lazy = get_fp32_state_dict_from_zero_checkpoint(str(folder), lazy_mode=True)
+        return {name: tensor.contiguous for name, tensor in lazy.items()}
+    raise InputError(f"{folder} holds no weights. Name a checkpoint's folder.")
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    """The one file of that name, or the parts that its index lists."""
+    index = folder / f"{name}.index.json"
+    if (folder / name).exists() or not index.exists():
+        return [*folder.glob(name)]
+    return [folder / part for part in sorted(set(read_json(index)["weight_map"].values()))]
 
 
 def load_shards(tensors: dict[str, torch.Tensor], reader: dcp.StorageReader) -> None:
@@ -39,9 +59,14 @@ def load_shards(tensors: dict[str, torch.Tensor], reader: dcp.StorageReader) -> 
         dcp.load(tensors, storage_reader=reader, no_dist=True)
 
 
-def _join_shards(reader: dcp.StorageReader) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, stored in reader.read_metadata().state_dict_metadata.items():
-        if name.startswith("model.") and isinstance(stored, dcp.TensorStorageMetadata):
-            tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-            load_shards({name: tensor}, reader)
-            yield name.removeprefix("model.").replace(".default", ""), tensor  # As in an adapter's own file.
+def _shard_readers(reader: dcp.StorageReader) -> dict[str, Reader]:
+    def join(name: str, stored: dcp.TensorStorageMetadata) -> torch.Tensor:
+        tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
+        load_shards({name: tensor}, reader)
+        return tensor
+
+    return {
+        name.removeprefix("model.").replace(".default", ""): partial(join, name, stored)  # As in an adapter's file.
+        for name, stored in reader.read_metadata().state_dict_metadata.items()
+        if name.startswith("model.") and isinstance(stored, dcp.TensorStorageMetadata)
+    }

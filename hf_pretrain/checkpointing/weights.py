@@ -20,7 +20,7 @@ from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import ModelLoader
 from ..modeling.facts import config_of, original_class
-from ..modeling.lora import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, merged_copy, write_adapter
+from ..modeling.lora import ADAPTER_WEIGHTS, adapter_tensors, has_adapter, write_adapter
 from ..modeling.tensors import (
     assign,
     assign_from_main,
@@ -56,19 +56,12 @@ def save_weights(
         else:
             names = {id(tensor): name for name, tensor in weights.items()}.values()
             save_file({name: weights[name].contiguous() for name in names}, folder / "model.safetensors")
-        if (config := config_of(model)) is not None and (deepspeed or adapter):
-            if deepspeed:
-                config.dtype = torch.float32  # save_pretrained has noted that of the 16-bit working copy.
-            config.save_pretrained(folder)
+        if deepspeed and (config := config_of(model)) is not None:
+            config.dtype = torch.float32  # save_pretrained has noted that of the 16-bit working copy.
+        if deepspeed or adapter:
+            _save_configs(model, folder)
 
     on_main(explain_write_errors(folder)(write))
-
-
-def save_merged(model: torch.nn.Module, folder: Path, layout: CheckpointLayout) -> None:
-    """Write a stock model with the adapter merged in, and the adapter in `adapter/`. Every rank must call this."""
-    save_weights(model, folder / "adapter", layout)
-    weights = full_state_dict(model, deepspeed=layout.kind == "deepspeed")
-    on_main(explain_write_errors(folder)(lambda: merged_copy(model, weights).save_pretrained(folder)))
 
 
 def save_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
@@ -96,9 +89,7 @@ def save_shards(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder
         raise next(cause for cause, _ in error.failures.values()) from error
     if rank() == 0:
         torch.save(stored | {"state": rest}, folder / OPTIMIZER)
-        for config in (config_of(model), getattr(model, "active_peft_config", None)):
-            if config is not None:
-                config.save_pretrained(str(folder))
+        _save_configs(model, folder)
 
 
 def load_weights(model: torch.nn.Module, folder: Path, device: torch.device) -> None:
@@ -151,6 +142,15 @@ def has_whole_weights(model: torch.nn.Module, folder: Path) -> bool:
     groups = [names for names, _ in tied_groups(model)]
     # Weights that are simply absent are the stock code's to warn of.
     return not any(map(stored.isdisjoint, groups)) or bool(stored.difference(*groups))
+
+
+def _save_configs(model: torch.nn.Module, folder: Path) -> None:
+    for config in (
+        config_of(model),
+        *(getattr(model, f"{kind}_config", None) for kind in ("generation", "active_peft")),
+    ):
+        if config is not None:
+            config.save_pretrained(str(folder))
 
 
 def _named_shards(model: torch.nn.Module) -> dict[str, torch.Tensor]:

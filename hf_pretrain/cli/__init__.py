@@ -63,9 +63,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("tokenizer", "Train a byte BPE, or a character-level Chinese WordPiece.", _FILES)
     add("--output", "--output_dir", required=True, metavar="DIR", help="The tokenizer's folder.")
-    add("--kind", choices=("auto", "bpe", "wordpiece"), default="auto", help="auto: wordpiece for Chinese.")
+    add(
+        "--kind",
+        choices=("auto", "bpe", "wordpiece"),
+        default="auto",
+        help="auto: wordpiece for Chinese, unless --causal.",
+    )
     add("--vocab_size", type=_positive, default=32000, help="The maximum number of tokens.")
     add("--sentinels", action="store_true", help="Include the tokens that T5 and UL2 need.")
+    add("--causal", action="store_true", help="For a causal model: lossless, with chat tokens and a chat template.")
 
     add = command("inspect", "Report on a corpus or token file: counts, duplicates, garbled text, lengths.")
     add("paths", nargs="+", metavar="PATH")
@@ -91,6 +97,15 @@ def build_parser() -> argparse.ArgumentParser:
     add("runs", nargs="+", metavar="RUN", help="A run's output_dir.")
     add("--by", choices=("step", "tokens", "time"), default="step", help="The x axis.")
     add("--output", default="report.png", metavar="FILE", help="A .png, .svg or .pdf.")
+
+    add = command("export", "Make a stock model, or a GGUF file, from a checkpoint. From several, make their mean.")
+    add("sources", nargs="+", metavar="SOURCE", help="A run's output_dir, or a checkpoint of any back end.")
+    add("--output", "--output_dir", required=True, metavar="DIR", help="A new folder. For GGUF, also NAME.gguf.")
+    add("--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp.")
+    dtypes = ("float32", "bfloat16", "float16", "fp32", "bf16", "fp16")
+    add("--dtype", choices=dtypes, help="The weights' type. By default that of the run's final model.")
+    add("--model_name_or_path", metavar="MODEL", help="The model that the run began from, if it has moved.")
+    add("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
 
     add = command("push", "Publish a model with its card. The token comes from HF_TOKEN or `hf auth login`.")
     add("folder", metavar="DIR", help="A finished run, or one of its checkpoints.")

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..checkpointing.pretrained import load_config, load_pretrained
+from ..checkpointing.pretrained import load_config, load_pretrained, loader_for, tokenizer_source
 from ..errors import InputError, first_line
 from ..text.display import readable
 from ..text.tokenization.tokenizers import load_tokenizer
@@ -25,24 +25,23 @@ def run(args: argparse.Namespace) -> None:
         if architecture == "PinyinInputModel" or hasattr(config, "max_context"):
             _type(args)
             return
-        fills = not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        fills &= not getattr(config, "is_decoder", False)
-        kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if fills else "CausalLM"
-        options = {"trust_remote_code": args.trust_remote_code}
-        model, _ = load_pretrained(getattr(transformers, f"AutoModelFor{kind}"), args.model, config, options)
+        loader = loader_for(config)
+        model = load_pretrained(loader, args.model, config, {"trust_remote_code": args.trust_remote_code}).model
     except InputError:
         raise
     except (OSError, ValueError) as error:
         advice = "Name a run's folder, a checkpoint or a Hub id."
         raise InputError(f"Cannot load {args.model}: {first_line(error)} {advice}") from error
-    tokenizer = load_tokenizer(args.model, args.trust_remote_code)
+    tokenizer = load_tokenizer(tokenizer_source(args.model), args.trust_remote_code)
+    fills = loader is transformers.AutoModelForMaskedLM
+    is_causal = not fills and not config.is_encoder_decoder
     model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
-    text = args.text if kind == "CausalLM" else _with_own_masks(args.text, tokenizer, "t5" in config.model_type)
+    text = args.text if is_causal else _with_own_masks(args.text, tokenizer, "t5" in config.model_type)
     ids = tokenizer(text)["input_ids"]
-    if kind == "CausalLM" and len(ids) > 1 and ids[-1] in (tokenizer.eos_token_id, tokenizer.sep_token_id):
+    if is_causal and len(ids) > 1 and ids[-1] in (tokenizer.eos_token_id, tokenizer.sep_token_id):
         ids = ids[:-1]  # After an end token the model would begin a new document.
-    limit = getattr(config, "max_position_embeddings", None)
-    used = len(ids) if kind == "CausalLM" else 1  # A decoder begins with one token.
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    used = len(ids) if is_causal else 1  # A decoder begins with one token.
     room = args.max_new_tokens if limit is None else min(args.max_new_tokens, limit - used)
     if not ids or (limit is not None and (len(ids) > limit or room < 1)):
         raise InputError(f"The text has {len(ids)} tokens. Give at least one, and fewer than the model's {limit}.")

@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> None:
     if (folder / "tokenizer.json").exists():
         raise InputError(f"{folder} already holds a tokenizer. Choose another --output.")
     documents = Documents.from_flags(args.inputs, args)
-    tokenizer = train_tokenizer(documents, args.vocab_size, args.kind, T5_TOKENS if args.sentinels else ())
+    tokenizer = train_tokenizer(documents, args.vocab_size, args.kind, T5_TOKENS if args.sentinels else (), args.causal)
     with explain_write_errors(folder, "Nothing is kept."):
         folder.mkdir(parents=True, exist_ok=True)
         tokenizer.save_pretrained(folder)

@@ -13,8 +13,9 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
-    """Under ZeRO-3 a parameter is empty except while its module runs."""
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+    """Under ZeRO-3 a parameter is empty except while its module runs. In 4 bits it is packed into one column."""
+    unpacked = getattr(parameter, "quant_state", None) or parameter
+    return torch.Size(getattr(parameter, "ds_shape", unpacked.shape))
 
 
 def local_part(parameter: torch.Tensor) -> torch.Tensor:
@@ -47,6 +48,13 @@ def gathered(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
 
             stack.enter_context(deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0))
         yield
+
+
+def partition_like(old: torch.nn.Parameter, new: torch.nn.Parameter) -> torch.nn.Parameter:
+    """Make `new` ready to replace `old`, which ZeRO-3 may have partitioned. Every rank must call this."""
+    if convert := getattr(old, "convert_to_zero_parameters", None):
+        convert([new])
+    return new
 
 
 def refill_config(args: TrainingArguments) -> None:

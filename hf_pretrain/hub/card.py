@@ -1,17 +1,22 @@
 """The model card."""
 
+import contextlib
+import itertools
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import ModelCardData
+import yaml
+from huggingface_hub import ModelCardData, metadata_load
+from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 
+from ..errors import first_line
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.curves import corpus_names, draw, read_history
-from ..metrics.results import pooled_results, results_table
+from ..metrics.results import pooled_results, regressions, results_before, results_table
 from ..storage import atomic, digest, read_json, write_json
 from ..text.display import printable
 
@@ -31,6 +36,19 @@ _OBJECTIVES = {
     "DataCollatorForPinyin": "pinyin input: the model picks characters from typed keys and the text around the cursor",
 }
 _SETTINGS = "optimizer learning_rate lr_scheduler_type warmup_steps weight_decay max_grad_norm mixed_precision seed"
+_SHOWN_TOKENS = 60
+_BEFORE = '"Before" is the starting model as it was published, with its own tokenizer, on the same text.'
+_NO_BEFORE = 'There is no "before": the starting model could not be scored in the same way.'
+_DICTIONARY_TERMS = """\
+`ngrams.safetensors` and the model's table of readings are derived from dictionaries that have their own terms:
+
+| Source | Terms |
+|---|---|
+| CC-CEDICT, published by MDBG | CC BY-SA: give credit, and share derived data under the same licence |
+| Phrases from zdic.net, by way of pypinyin-dict | We know of no open licence from the source |
+| The Unihan database, by way of pypinyin | The Unicode licence |
+| jieba's words, and the packages pypinyin and pypinyin-dict | MIT |
+| OpenCC's tables | Apache-2.0 |"""
 
 _LOAD = """from transformers import {auto}, AutoTokenizer
 
@@ -53,10 +71,11 @@ def write_card(
     collator: object = None,
     data: Sequence[str] = (),
     results: Mapping[str, float] | None = None,
+    remarks: Sequence[str] = (),
 ) -> None:
     """Write `eval_results.json`, `loss.png` and `README.md` beside the `saved` model. An edited card is kept.
 
-    `data` has no paths. `results` are by default those of the last evaluation.
+    `remarks` come first. `data` has no paths. `results` are by default those of the last evaluation.
     """
     folder, position = saved.path, saved.position
     config, history = read_json(folder / "config.json"), read_history(folder)
@@ -72,37 +91,62 @@ def write_card(
 
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     task, usage = _usage(architecture, config, folder)
-    header = ModelCardData(library_name="transformers", pipeline_tag=task, tags=["hf_pretrain"])
+    if "auto_map" in config:
+        usage = usage.replace("from_pretrained(model_id)", "from_pretrained(model_id, trust_remote_code=True)")
+    origin, before = saved.metadata.origin, results_before(saved.metadata.baseline, history, results)
+    inherited = origin.header if origin else {}
+    header = ModelCardData(library_name="transformers", pipeline_tag=task, tags=["hf_pretrain"], **inherited)
     lines = ["---", header.to_yaml(), "---", "", f"# {_literal(architecture)}", ""]
     objective = _OBJECTIVES.get(type(collator).__name__)
     lines += [f"Pre-trained with hf_pretrain{f' on {objective}' if objective else ''}.", ""]
+    for remark in [*remarks, *regressions(before, results)]:
+        lines += [f"**{_literal(remark)}**", ""]
     lines += ["## Usage", "", "```python", usage, "```", ""]
 
-    start = getattr(args, "model_name_or_path", None)
     facts = {
         "Data": ", ".join([*data[:20], *[f"and {len(data) - 20} more"] * (len(data) > 20)]),
-        "Started from": start and (Path(start).resolve().name if Path(start).exists() else start),
+        "Started from": origin and origin.name,
+        "Added tokens": _added_tokens(folder, range(*origin.added_ids)) if origin and origin.added_ids else None,
         "Steps": saved.step or None,
         "Tokens seen": position and position.tokens,
         "Samples per step": position and position.global_batch,
     }
     settings = {name: getattr(args, name, None) for name in _SETTINGS.split()}
     if getattr(args, "use_peft", False):
-        settings |= {name: getattr(args, name) for name in ("lora_r", "lora_alpha", "lora_dropout")}
+        settings |= {name: getattr(args, name) for name in ("lora_r", "lora_alpha", "lora_dropout", "load_in_4bit")}
     settings |= collator.settings() if isinstance(collator, HasNoiseSettings) else {}
     scores = {name.removeprefix("eval_"): value for name, value in pooled_results(results).items()}
     lines += _table("Training", facts) + _stages(position.mixture["history"] if position else [])
     lines += _table("Results on held-out text", scores)
     if corpus_names(results):
-        lines += _markdown(results_table(history, results))
+        lines += _markdown(results_table(before, results))
+        lines += [_BEFORE if before else _NO_BEFORE, ""] if origin and origin.name else []
     overlap = saved.metadata.corpora.get("overlap", {})
     shares = {name: f"{share:.1%}" for name, share in overlap.items()}
     lines += _table("Evaluation text that also occurs in the training data", shares)
     if has_curves:
         lines += ["![Loss and accuracy during training](loss.png)", ""]
-    card = "\n".join(lines + _table("Settings", settings))
+    lines += _table("Settings", settings) + _terms(inherited, architecture)
+    card = "\n".join(lines)
     with atomic(folder / "README.md") as draft:  # Half a card would be taken for the user's.
         draft.write_text(card + _signature(card), encoding="utf-8")
+
+
+def inherited_header(start: str, card: Path | None) -> Json:
+    """What the card of a model that continues `start` declares. `card` is that model's own."""
+    folder, header = Path(start).resolve(), {}
+    name = start if not folder.exists() else folder.name
+    if folder.parent.name == "snapshots":  # It is in the Hub's cache.
+        name = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
+    with contextlib.suppress(ValueError):  # The Hub would refuse the whole upload.
+        validate_repo_id(name)
+        header["base_model"] = name
+    try:
+        own = (metadata_load(card) if card else None) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        logger.warning("The card of %s cannot be read, so its licence is not passed on: %s", start, first_line(error))
+        own = {}
+    return header | {key: value for key, value in own.items() if key in ("license", "license_name", "license_link")}
 
 
 def _is_edited(path: Path) -> bool:
@@ -129,9 +173,10 @@ def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, s
     if config.get("is_encoder_decoder"):
         text = f'"{before}<extra_id_0>{after}"' if "t5" in config["model_type"] else masked
         return None, _LOAD.format(auto="AutoModelForSeq2SeqLM", text=text, options="") + _GENERATE
+    auto = "AutoModelForMultimodalLM" if "text_config" in config else "AutoModelForCausalLM"
     # A start token belongs in a prompt. An end token, which BERT's template adds too, does not.
     options = ", add_special_tokens=False" if _ends_texts(vocabulary) else ""
-    load = _LOAD.format(auto="AutoModelForCausalLM", text=f'"{before.strip()}"', options=options)
+    load = _LOAD.format(auto=auto, text=f'"{before.strip()}"', options=options)
     return "text-generation", load + _GENERATE
 
 
@@ -147,12 +192,27 @@ def _table(title: str, values: Json) -> list[str]:
     return [f"## {title}", "", "| | |", "|---|---|", *rows, ""] if rows else []
 
 
+def _added_tokens(folder: Path, ids: range) -> str:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = (tokenizer.decode([index], skip_special_tokens=False).strip() for index in ids)
+    shown = list(itertools.islice((text for text in texts if text and "\ufffd" not in text), _SHOWN_TOKENS))
+    return f"{len(ids):,}, from id {ids.start:,} on{', such as' if len(shown) < len(ids) else ':'} {'  '.join(shown)}"
+
+
+def _terms(inherited: Json, architecture: str) -> list[str]:
+    licence = inherited.get("license_name") or inherited.get("license")
+    parts = [f"The starting model's licence is {_literal(licence)}. Its terms apply to this model too."] * bool(licence)
+    parts += ["The starting model's card names no licence: check its terms."] * bool(inherited and not licence)
+    parts += [_DICTIONARY_TERMS] * (architecture == "PinyinInputModel")
+    return ["## Licence", "", "\n\n".join(parts), ""] if parts else []
+
+
 def _stages(history: list[Json]) -> list[str]:
-    if len(history) < 2:
-        return []
     names = list(dict.fromkeys(name for stage in history for name in stage["shares"]))
+    if len(history) < 2 and len(names) < 2:
+        return []
     rows = [[f"{stage['step']:,}", *(f"{stage['shares'].get(name, 0):.0%}" for name in names)] for stage in history]
-    return ["## Stages", "", *_markdown([["From step", *names], *rows])]
+    return ["## Stages" if len(history) > 1 else "## Mixture", "", *_markdown([["From step", *names], *rows])]
 
 
 def _markdown(rows: list[list[str]]) -> list[str]:

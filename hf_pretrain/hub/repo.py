@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..errors import InputError, first_line
+from ..storage import read_json
 from . import uploader
 
 BACKUP_FOLDER = "last-checkpoint"
@@ -22,7 +24,9 @@ _PUBLISHED = (
     "README.md loss.png eval_results.json config.json generation_config.json model*.safetensors "
     "model.safetensors.index.json adapter_*.* tokenizer.json tokenizer.model tokenizer_config.json "
     "special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt *piece*.model chat_template.jinja "
-    "adapter/adapter_*.* ngrams.safetensors"
+    "adapter/adapter_*.* ngrams.safetensors *processor*config.json chat_template.json tekken.json *.tiktoken "
+    "additional_chat_templates/*.jinja LICEN[CS]E* NOTICE* USE_POLICY* modules.json *sentence*.json "
+    "[0-9]_*/config.json [0-9]_*/model.safetensors"
 )
 
 
@@ -30,6 +34,19 @@ class HubError(Exception):
     def __init__(self, message: str, refused: bool) -> None:
         super().__init__(message)
         self.refused = refused  # Trying again would not help.
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Those of a folder's files that belong to its model. Of its Python files, the ones that loading it imports."""
+    files = {path for pattern in _PUBLISHED.split() for path in folder.glob(pattern) if path.is_file()}
+    for path in [path for path in files if path.name.endswith("config.json")]:
+        classes = json.dumps(read_json(path).get("auto_map"))
+        for module in (folder / f"{name}.py" for name in re.findall(r'"([\w-]+)\.\w+"', classes)):
+            if module.exists():
+                from transformers.dynamic_module_utils import get_relative_import_files
+
+                files |= {module, *map(Path, get_relative_import_files(module))}
+    return sorted(files)
 
 
 def backup_branch(revision: str | None) -> str:
@@ -71,7 +88,7 @@ class Repo:
 
     def publish(self, folder: Path, message: str | None, give_up: Callable[[], bool] | None = None) -> str:
         """Upload the model, the tokenizer and the card. Returns the repo's address."""
-        files = sorted({path for pattern in _PUBLISHED.split() for path in folder.glob(pattern)})
+        files = model_files(folder)
         names = [path.relative_to(folder).as_posix() for path in files]
         job = {"task": "publish", "folder": str(folder), "files": names, "message": message or "Upload model"}
         return self._run(f"Publishing to {self.name}", job, self._time_for(files), give_up)

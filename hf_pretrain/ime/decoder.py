@@ -31,7 +31,7 @@ class Decoder:
     spelling: Spelling
     literals: Literals
     user: UserDictionary
-    models_words: Words  # The words that only the neural model knows.
+    models_words: Words  # The words that only the neural model knows, and rare readings.
     fixed_script: Script | None
     usual_script: Script
 

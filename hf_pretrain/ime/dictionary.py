@@ -1,4 +1,4 @@
-"""The words that every input method starts with: jieba's, and pypinyin's phrases. Both are MIT-licensed."""
+"""The words that every input method starts with: jieba's, and pypinyin's phrases. `docs/typing.md` has their terms."""
 
 import collections
 import functools
@@ -18,7 +18,8 @@ from .words import Entry, Words
 _REVISION = 1  # Raise it when the words would come out differently.
 _IN_WORDS_SHARE = 0.02  # A character that is common inside words also turns up alone, in names.
 _PHRASE_COUNT, _CHARACTER_COUNT = 1.0, 0.1  # For those that jieba does not have.
-_OTHER_READING = 1.5
+_OTHER_READING, _RARE_READING = 1.5, 6.0
+_RARE_LOG_PROB = -16.0
 
 
 @functools.cache
@@ -26,6 +27,24 @@ def dictionary() -> Words:
     name = digest(_REVISION, lexicon.identity(), importlib.metadata.version("jieba"))
     path = cached(f"pinyin/words-{name}", lambda path: path.write_bytes(save(Words.of(_entries())._asdict())))
     return Words(**load_file(path))
+
+
+@functools.cache
+def rare_readings() -> list[Entry]:
+    """Readings that no phrase has, such as lo for 咯, from two dictionaries of today's language.
+
+    They stay out of the lexicon, which stored runs and models depend on.
+    """
+    from pypinyin_dict.pinyin_data import ktghz2013, kxhc1983
+
+    tables, standard = lexicon.lexicon(), ktghz2013.pinyin_dict
+    known, found = set(tables.attested.tolist()), set()
+    for source in (standard, kxhc1983.pinyin_dict):
+        for point in standard.keys() & source.keys():
+            readings = filter(None, map(lexicon.reading_id, source[point].split(",")))
+            # The lexicon takes 剋 for the traditional form of 克, which is never read kei.
+            found |= {(point, one) for one in readings if int(tables.simplified[point]) << 16 | one not in known}
+    return [Entry(chr(point), [reading], _RARE_LOG_PROB, _RARE_READING) for point, reading in sorted(found)]
 
 
 def _entries() -> Iterator[Entry]:

@@ -17,7 +17,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..errors import InputError
+from ..errors import InputError, explain_unfinished_run
 from ..modeling.facts import wants_hub_kernels
 from ..pinyin.alphabet import Alphabet
 from ..pinyin.model import PinyinInputModel
@@ -25,6 +25,7 @@ from ..pinyin.syllables import KEYS, MODES, normalise
 from ..storage import PathLike
 from ..text.tokenization.tokenizers import load_tokenizer
 from .decoder import Decoder
+from .dictionary import rare_readings
 from .learning import PHRASE_LOG_PROB
 from .literals import Literals
 from .ngram_model import PinyinNgramModel
@@ -90,7 +91,7 @@ class InputMethod:
             spelling,
             Literals([*ngrams.latin, *english]),
             user,
-            Words.of(models_words),
+            Words.of([*models_words, *rare_readings()]),
             fixed_script=None if script == "context" else script,
             usual_script=ngrams.script or _script_of_vocabulary(tokens),
         )
@@ -111,6 +112,7 @@ class InputMethod:
             options: The other arguments of `InputMethod`.
         """
         source = str(rescorer or path)
+        explain_unfinished_run(path)
         tokenizer = load_tokenizer(source)
         model: PreTrainedModel
         try:

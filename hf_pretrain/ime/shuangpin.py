@@ -8,7 +8,7 @@ from ..pinyin.syllables import initial
 class ShuangpinLayout(NamedTuple):
     initials: str  # The keys of zh, ch and sh.
     no_initial: str  # The first key of a syllable that has no initial. If empty, it is the syllable's first letter.
-    finals: str  # A final of one letter is on its own key, unless it is listed.
+    finals: str  # A final of one letter is on its own key, unless it is listed. A final may have two keys.
 
 
 _ZIRANMA = (
@@ -17,7 +17,7 @@ _ZIRANMA = (
 )
 LAYOUTS = {
     "ziranma": ShuangpinLayout("viu", "", _ZIRANMA + " y=ing t=ve"),
-    "microsoft": ShuangpinLayout("viu", "o", _ZIRANMA + " ;=ing y=v v=ve"),
+    "microsoft": ShuangpinLayout("viu", "o", _ZIRANMA + " ;=ing y=v t=ve v=ve,ue"),
     "sogou": ShuangpinLayout("viu", "o", _ZIRANMA + " ;=ing y=v t=ve"),
     "xiaohe": ShuangpinLayout(
         "viu",
@@ -42,8 +42,10 @@ LAYOUTS = {
 
 def key_pairs(syllable: str, layout: ShuangpinLayout) -> list[str]:
     """The ways to type a syllable. Interjections without a vowel have none."""
-    keys = {vowel: vowel for vowel in "aeiouv"}
-    keys |= {final: entry[0] for entry in layout.finals.split() for final in entry[2:].split(",")}
+    keys: dict[str, str] = {}
+    for entry in layout.finals.split():
+        keys |= {final: keys.get(final, "") + entry[0] for final in entry[2:].split(",")}
+    keys = {vowel: vowel for vowel in "aeiouv"} | keys
     if syllable[0] in "aeo":
         if layout.no_initial:
             return [layout.no_initial + keys[syllable]]
@@ -52,4 +54,4 @@ def key_pairs(syllable: str, layout: ShuangpinLayout) -> list[str]:
     final = syllable.removeprefix(first)
     finals = [final, "v"] if final == "u" and first in "jqxy" else [final]
     first = dict(zip(("zh", "ch", "sh"), layout.initials, strict=True)).get(first, first)
-    return [first + keys[one] for one in finals if one in keys]
+    return [first + key for one in finals for key in keys.get(one, "")]

@@ -18,7 +18,8 @@ class FlopCounter:
         linear = [
             (name, full_shape(cast(torch.nn.Linear, module).weight).numel())
             for name, module in model.named_modules()
-            if module not in in_head and type(module).__name__.endswith(("Linear", "Conv1D"))
+            if module not in in_head
+            and type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D"))
         ]
         config = config_of(model)
         two_stacks = getattr(config, "is_encoder_decoder", False)

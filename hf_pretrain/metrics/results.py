@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..interfaces import Json
 from .curves import History, corpus_names
 
 _METRICS = {
@@ -11,20 +12,45 @@ _METRICS = {
 }
 
 
-def results_table(history: History, results: Mapping[str, float]) -> list[list[str]]:
-    """A header, and a row for each corpus. If `history` has an evaluation at step 0, its values are shown too."""
-    before = next((line for line in history if line["step"] == 0 and "eval_loss" in line), None)
-    names = corpus_names(results)
-    prefixes = {name: f"eval_{name}_" for name in names} | ({"(pooled)": "eval_"} if len(names) != 1 else {})
-    metrics = [metric for metric in _METRICS if f"eval_{metric}" in results]
-    sides = [(before, " before"), (results, " after")] if before else [(results, "")]
-    rows = [["Corpus", *(_METRICS[metric][0] + when for metric in metrics for _, when in sides)]]
+def results_before(baseline: Json, history: History, results: Mapping[str, float]) -> dict[str, float]:
+    """The starting model's results. Unless a run's `baseline` has them, they are those of step 0."""
+    if "results" in baseline:
+        return baseline["results"]
+    before = next((line for line in history if line["step"] == 0 and "eval_loss" in line), {})
+    is_same_pool = set(corpus_names(before)) == set(corpus_names(results))
+    return {name: value for name, value in before.items() if is_same_pool or name.removeprefix("eval_") not in _METRICS}
+
+
+def results_table(before: Mapping[str, float], results: Mapping[str, float]) -> list[list[str]]:
+    """A header, and a row for each corpus. What `before` has is shown too."""
+    prefixes, columns = _prefixes(results), []
+    for metric in (metric for metric in _METRICS if f"eval_{metric}" in results):
+        columns += [(metric, before, " before")] * any(prefix + metric in before for prefix in prefixes.values())
+        columns.append((metric, results, " after" * bool(before)))
+    rows = [["Corpus", *(_METRICS[metric][0] + when for metric, _, when in columns)]]
     for name, prefix in prefixes.items():
-        cells = [(metric, side.get(prefix + metric)) for metric in metrics for side, _ in sides]
-        if before and prefix == "eval_" and corpus_names(before) != names:  # The pool itself has changed.
-            cells = [(metric, value if number % 2 else None) for number, (metric, value) in enumerate(cells)]
+        cells = [(metric, side.get(prefix + metric)) for metric, side, _ in columns]
         rows.append([name, *("-" if value is None else _METRICS[metric][1].format(value) for metric, value in cells)])
     return rows
+
+
+def regressions(before: Mapping[str, float], results: Mapping[str, float]) -> list[str]:
+    """A sentence for each corpus on which training has made the model worse."""
+    metric, unit = ("bits_per_byte", "bits per byte") if "eval_bits_per_byte" in results else ("loss", "nats a token")
+    found = []
+    for name in corpus_names(results) or [""]:
+        key = f"eval_{name}_{metric}" if name else f"eval_{metric}"
+        if key in before and round(results[key], 4) > round(before[key], 4):
+            found.append(
+                f"The final model is worse than the starting model on {name or 'the held-out text'}: "
+                f"{results[key]:.4f} {unit}, up from {before[key]:.4f}."
+            )
+    return found
+
+
+def _prefixes(results: Mapping[str, float]) -> dict[str, str]:
+    names = corpus_names(results)
+    return {name: f"eval_{name}_" for name in names} | ({"(pooled)": "eval_"} if len(names) != 1 else {})
 
 
 def as_columns(rows: list[list[str]]) -> str:

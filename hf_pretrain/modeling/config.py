@@ -4,8 +4,10 @@ import json
 import re
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..errors import InputError
+from ..interfaces import Json
 from ..text.tokenization.vocabulary import first_id
 from .init import init_std
 from .token_ids import sub_configs
@@ -14,6 +16,7 @@ _DROPOUTS = (
     "dropout dropout_rate attention_dropout activation_dropout hidden_dropout hidden_dropout_prob "
     "attention_probs_dropout_prob attn_pdrop embd_pdrop resid_pdrop embedding_dropout mlp_dropout"
 )
+_ROPE_BASICS = ("rope_theta", "partial_rotary_factor", "mrope")  # These do not depend on the kind of scaling.
 
 
 def set_dropout(config: PreTrainedConfig, rate: float) -> None:
@@ -29,12 +32,16 @@ def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
         target: object = config
         for parent in parents:
             target = target.get(parent) if isinstance(target, dict) else getattr(target, parent, None)
-        if not equals or not (isinstance(target, dict) or hasattr(target, name)):
+        rope = _rope_parameters(target) if name in ("rope_scaling", "rope_theta", "rope_parameters") else None
+        if not equals or not (isinstance(target, dict) or hasattr(target, name) or rope):
             raise InputError(f"--config_overrides has {entry!r}, and the config has no such field. Give name=value,...")
         try:
             value = json.loads({"True": "true", "False": "false", "None": "null"}.get(word, word))
         except ValueError:
             value = word
+        if rope and not (isinstance(value, dict) and "full_attention" in value):
+            _change_rope(rope, name, value)
+            continue
         if isinstance(target, dict):
             target[name] = value
             continue
@@ -44,8 +51,36 @@ def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
         if name == "num_hidden_layers" and isinstance(value, int):
             _resize_layer_lists(target, current, value)
         setattr(target, name, float(value) if isinstance(current, float) and value is not None else value)
-    if overrides:
-        config.validate()
+    try:
+        for part in (config, *sub_configs(config)) if overrides else ():
+            if "rope" in str(overrides) and _rope_parameters(part) and hasattr(part, "rope_parameters"):
+                part.standardize_rope_params()
+            part.validate()
+    except (KeyError, TypeError) as error:
+        raise InputError(f"--config_overrides gives a config that is not valid: {error}") from error
+
+
+def _rope_parameters(config: object) -> Json | None:
+    """Where layers differ, as in Gemma 3, it is those with full attention that see a longer context."""
+    text = config.get_text_config() if isinstance(config, PreTrainedConfig) else None
+    parameters = getattr(text, "rope_parameters", None)
+    return parameters and parameters.get("full_attention", parameters)
+
+
+def _change_rope(rope: Json, name: str, value: object) -> None:
+    """Model cards give `rope_scaling` and `rope_theta` apart. transformers keeps both in `rope_parameters`."""
+    changes = {name: value} if name == "rope_theta" else {"rope_type": "default"} if value is None else value
+    if not isinstance(changes, dict) or not isinstance(changes.get("rope_theta", 0), int | float):
+        example = 'rope_theta=500000, or rope_scaling={"rope_type":"yarn","factor":4.0}'
+        raise InputError(f"--config_overrides sets {name} to {value!r}. Write it like {example}.")
+    kind = changes.get("rope_type", changes.get("type", rope["rope_type"]))
+    if kind not in ("default", rope["rope_type"], *ROPE_INIT_FUNCTIONS):
+        raise InputError(
+            f"--config_overrides has the rope type {kind!r}. Choose from {', '.join(ROPE_INIT_FUNCTIONS)}."
+        )
+    for old in [key for key in rope if kind != rope["rope_type"] and not key.startswith(_ROPE_BASICS)]:
+        del rope[old]
+    rope |= {key: one for key, one in changes.items() if key != "type"} | {"rope_type": kind}
 
 
 def _resize_layer_lists(config: object, old: int, new: int) -> None:

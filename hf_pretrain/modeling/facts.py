@@ -1,15 +1,17 @@
 """What kind of model something is, under whatever wraps it."""
 
+import copy
 import os
 from typing import TypeVar, cast
 
 import torch
+import transformers
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ENV_VARS_TRUE_VALUES
 
-from ..compat.deepspeed import full_shape
+from ..compat.deepspeed import full_shape, without_zero3_init
 from ..compat.modules import uncompiled
 from ..interfaces import CausalCollator
 
@@ -25,7 +27,13 @@ def is_causal(model: torch.nn.Module, collator: object = None) -> bool:
     """Whether the model predicts the next token, so that its labels need shifting."""
     names = [kind.__name__ for kind in type(without_adapters(uncompiled(model))).__mro__]
     known = any(name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for name in names)
-    return known or isinstance(collator, CausalCollator)
+    return known or isinstance(collator, CausalCollator) or is_multimodal(config_of(model))
+
+
+def is_multimodal(config: PreTrainedConfig | None) -> bool:
+    """Whether it is a causal language model with other parts around it, such as a vision tower."""
+    has_parts = hasattr(config, "text_config") and not getattr(config, "is_encoder_decoder", False)
+    return has_parts and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 
 def without_adapters(model: torch.nn.Module) -> torch.nn.Module:
@@ -51,6 +59,18 @@ def original_class(model: Model) -> type[Model]:
 def config_of(model: torch.nn.Module) -> PreTrainedConfig | None:
     config = getattr(model, "config", None)
     return config if isinstance(config, PreTrainedConfig) else None
+
+
+def config_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """`config`, and all the configs within it."""
+    inner = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))
+    return [config, *(part for one in inner for part in config_parts(one))]
+
+
+def skeleton(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """A model that has shapes and no values."""
+    with without_zero3_init(), torch.device("meta"), torch.random.fork_rng([]):
+        return kind(copy.deepcopy(config))
 
 
 def output_head(model: torch.nn.Module) -> torch.nn.Linear | None:

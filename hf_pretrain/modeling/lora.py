@@ -2,19 +2,23 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
-from ..compat.deepspeed import without_zero3_init
+from ..compat.deepspeed import full_shape, without_zero3_init
 from ..errors import InputError
-from .facts import is_causal, original_class, without_adapters
+from ..storage import atomic
+from .facts import class_name, is_causal, is_multimodal, original_class, without_adapters
 from .tensors import tied_groups
+from .vocabulary import token_tables
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -23,34 +27,91 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def add_lora(
-    model: PreTrainedModel, name: str, r: int, alpha: int, dropout: float, targets: list[str] | None, new_ids: range
-) -> PreTrainedModel:
-    """Wrap `model`, which was loaded from `name`. The wrapper forwards attributes, so it serves as the model."""
+class LoraSettings(NamedTuple):
+    r: int
+    alpha: int
+    dropout: float
+    targets: list[str] | None
+    fits_model: bool  # As `Switches.fits_lora_to_model`.
+    text_only: bool  # Whether the batches reach only the language model of a multimodal one.
+
+
+def import_peft() -> ModuleType:
     try:
-        from peft import LoraConfig, get_peft_model
+        import peft
     except ImportError:
-        raise InputError('--use_peft needs the peft package. Install it: pip install "peft>=0.18".') from None
+        raise InputError('LoRA needs the peft package. Install it: pip install "peft>=0.18".') from None
+    return peft
+
+
+def add_lora(
+    model: PreTrainedModel, name: str, lora: LoraSettings, new_ids: range, fresh: Collection[str]
+) -> PreTrainedModel:
+    """Wrap `model`, which was loaded from `name`. The wrapper forwards attributes, so it serves as the model.
+
+    The rows of `new_ids` train too, and so do the `fresh` weights, which no file had.
+    """
+    peft = import_peft()
     if getattr(model, "reads_labels", False):
         raise InputError("--use_peft is for the text recipes. Train the pinyin model without it.")
-    config = LoraConfig(
+    whole = {one for own, one in model.named_parameters(remove_duplicate=False) if own in fresh and lora.fits_model}
+    rows, tables = _token_rows(model, new_ids, whole, lora.fits_model)
+    if quantized := next(
+        (own for own, one in model.named_parameters() if one in whole and not one.is_floating_point()), 0
+    ):
+        raise InputError(f"{name} has no {quantized}, which cannot be learnt in 4 bits. Leave out --load_in_4bit.")
+    targets = _targets(model, lora.targets)
+    config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM" if is_causal(model) else None,
-        r=r,
-        lora_alpha=alpha,
-        lora_dropout=dropout,
-        target_modules=_targets(model, targets),
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        exclude_modules=_unsuited(model, whole, lora.text_only, targets == "all-linear") if lora.fits_model else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        trainable_token_indices=_token_rows(model, new_ids),
+        trainable_token_indices=rows,
     )
     try:
-        wrapped = get_peft_model(model, config)
+        wrapped = peft.get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
-            f"Cannot add LoRA: {' '.join(str(error).split())[:300]} Check --lora_target_modules."
+            f"Cannot add LoRA: {' '.join(str(error).split())[:300]} Check --lora_target_modules and --lora_dropout."
         ) from error
+    for parameter in whole | tables:
+        parameter.requires_grad_()
+    train_in_fp32(wrapped)
     if os.path.exists(name):  # Checkpoints may be uploaded. settings.json has the whole path.
         wrapped.peft_config["default"].base_model_name_or_path = Path(name).resolve().name
     return cast(PreTrainedModel, wrapped)
+
+
+def train_in_fp32(model: torch.nn.Module) -> None:
+    """Only frozen weights may stay in 16 bits. ZeRO-3 keeps its own copies."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.numel():
+            parameter.data = parameter.data.float()
+
+
+def has_fused_experts(model: torch.nn.Module) -> bool:
+    """`peft` adapts these by adding to their weights, which leaves no place for dropout."""
+    experts = (module for module in model.modules() if class_name(module).endswith("Experts"))
+    return any(len(full_shape(one)) == 3 for module in experts for one in module.parameters(recurse=False))
+
+
+def _unsuited(
+    model: PreTrainedModel, whole: set[torch.nn.Parameter], text_only: bool, by_default: bool
+) -> list[str] | None:
+    """The linear layers that get no adapter. Of those that the user names, only ones that text never reaches."""
+    tied = {tensor for names, tensor in tied_groups(model) if len(names) > 1}
+    reached = set((model.get_decoder() if text_only and is_multimodal(model.config) else model).modules())
+    found = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+            # A state-space layer's fused kernel reads the weight of `out_proj`, and would not see its adapter.
+            is_fused = name.endswith(".out_proj") and hasattr(model.get_submodule(name.rpartition(".")[0]), "D")
+            if module not in reached or (by_default and (is_fused or module.weight in whole | tied)):
+                found.append(name)
+    return found or None
 
 
 def _targets(model: PreTrainedModel, wanted: list[str] | None) -> str | list[str]:
@@ -72,12 +133,29 @@ def _targets(model: PreTrainedModel, wanted: list[str] | None) -> str | list[str
     return wanted
 
 
-def _token_rows(model: PreTrainedModel, ids: Sequence[int]) -> list[int] | dict[str, list[int]] | None:
-    """The embedding's rows. `peft` shares them with a tied head; an untied one has rows of its own."""
+def _token_rows(
+    model: PreTrainedModel, ids: Sequence[int], whole: set[torch.nn.Parameter], every_table: bool
+) -> tuple[list[int] | dict[str, list[int]] | None, set[torch.nn.Parameter]]:
+    """The `trainable_token_indices` for `peft`, and the tables that must train whole because it cannot pick their rows.
+
+    It can for an embedding or a linear layer, unless that is tied to anything but the input embedding.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not ids or head.weight is embedding.weight:
-        return list(ids) or None
-    return {name: list(ids) for name, module in model.named_modules() if module in (embedding, head)}
+    tables = [(names, one) for names, one, _ in (token_tables(model) if ids else []) if one.requires_grad]
+    has_other_ties = any(len(names) > 1 and one.ndim > 1 and one is not embedding.weight for names, one in tables)
+    by_rows, rest = [], set()
+    for names, table in tables:
+        owners = [name.rpartition(".")[0] for name in names]
+        owner = next((name for name in owners if model.get_submodule(name) is embedding), owners[0])
+        module = model.get_submodule(owner)
+        is_plain = isinstance(module, torch.nn.Embedding | torch.nn.Linear) and table is module.weight
+        if is_plain and not has_other_ties and table not in whole and (every_table or module in (embedding, head)):
+            by_rows.append(owner)
+        elif every_table:
+            rest.add(cast(torch.nn.Parameter, table))
+    if len(by_rows) == 1 and head is not None and head.weight is embedding.weight:
+        return list(ids), rest
+    return {name: list(ids) for name in by_rows} or None, rest
 
 
 def has_adapter(model: torch.nn.Module) -> bool:
@@ -91,24 +169,33 @@ def write_adapter(model: torch.nn.Module, weights: dict[str, torch.Tensor], fold
     cast("PeftModel", model).save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     if not had_card:  # It is an empty form, with the base model's local path.
         card.unlink(missing_ok=True)
+    if others := {name: weights[name] for name in _trained_whole(model)}:
+        with atomic(folder / ADAPTER_WEIGHTS) as draft:
+            save_file(load_file(folder / ADAPTER_WEIGHTS) | others, draft, {"format": "pt"})
 
 
 def adapter_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The model's own tensors, under the names that an adapter file gives them."""
-    from peft import get_peft_model_state_dict
+    return _saved_by_peft(model) | _trained_whole(model)
 
+
+def _saved_by_peft(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     # Given sharded tensors, peft would return gathered copies. So it renames each tensor's number instead.
     own = model.state_dict(keep_vars=True)
     numbers, tensors = {name: torch.tensor(number) for number, name in enumerate(own)}, list(own.values())
-    renamed = get_peft_model_state_dict(model, numbers, save_embedding_layers=False)
+    renamed = import_peft().get_peft_model_state_dict(model, numbers, save_embedding_layers=False)
     return {name: tensors[number] for name, number in renamed.items()}
+
+
+def _trained_whole(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Weights of the base model that train. `peft` does not save them, but does load them from an adapter's file."""
+    saved = {id(tensor) for tensor in _saved_by_peft(model).values()}
+    return {names[0]: one for names, one in tied_groups(model, trainable_only=True) if id(one) not in saved}
 
 
 @without_zero3_init()
 def merged_copy(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> PreTrainedModel:
     """A stock model on the CPU, from the whole `weights` of `model`, which may itself be sharded."""
-    from peft import get_peft_model
-
     base, wrapper = cast(PreTrainedModel, without_adapters(model)), cast("PeftModel", model)
     with no_init_weights():
         plain = original_class(base)(copy.deepcopy(base.config))
@@ -118,6 +205,6 @@ def merged_copy(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> Pre
     dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
     settings = copy.deepcopy(wrapper.active_peft_config)
     settings.base_model_name_or_path = None
-    twin = get_peft_model(plain.to(dtype), settings, wrapper.active_adapter)
+    twin = import_peft().get_peft_model(plain.to(dtype), settings, wrapper.active_adapter)
     twin.load_state_dict(weights)
     return twin.merge_and_unload()

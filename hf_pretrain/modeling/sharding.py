@@ -17,7 +17,8 @@ from ..compat.fsdp import apply_fsdp2
 from ..compat.modules import enable_activation_checkpointing
 from ..distributed.collectives import on_main, rank, world_size
 from ..distributed.topology import Topology
-from .tensors import assign_from_main, parameters_on_disk
+from ..interfaces import Json
+from .tensors import assign_from_main, parameters_on_disk, tied_groups
 
 Facts = TypeVar("Facts")
 
@@ -35,19 +36,23 @@ def build_model(
             return build()
     built: list[PreTrainedModel] = []
 
-    def build_on_disk() -> tuple[type[PreTrainedModel], PreTrainedConfig, GenerationConfig | None, Facts]:
+    def build_on_disk() -> tuple[type[PreTrainedModel], PreTrainedConfig, GenerationConfig | None, Json, Facts]:
         scratch = Path(str(args.output_dir))
         with parameters_on_disk(scratch), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
             model, facts = build()
         built.append(model)
-        return type(model), model.config, getattr(model, "generation_config", None), facts
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
+        return type(model), model.config, getattr(model, "generation_config", None), dtypes, facts
 
-    kind, config, generation_config, facts = on_main(build_on_disk)
+    kind, config, generation_config, dtypes, facts = on_main(build_on_disk)
     if rank() == 0:
         return built[0], facts
     with no_init_weights():
         model = kind(copy.deepcopy(config))
     model.tie_weights()
+    for names, tensor in tied_groups(model):
+        if tensor.dtype != dtypes[names[0]]:
+            tensor.data = torch.empty_like(tensor, dtype=dtypes[names[0]])
     if generation_config is not None:
         model.generation_config = generation_config
     return model, facts

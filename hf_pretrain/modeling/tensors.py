@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
 import torch
 import torch.distributed as dist
+import xxhash
 from accelerate.utils import patch_environment
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -17,9 +18,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..compat.deepspeed import master_weight
 from ..distributed.collectives import rank
-from ..storage import explain_write_errors
+from ..storage import digest, explain_write_errors
 
 _LARGE_BYTES = 1 << 20
+_SAMPLED_VALUES = 1024
 
 
 def reshard(model: torch.nn.Module) -> None:
@@ -37,6 +39,26 @@ def tied_groups(model: torch.nn.Module, *, trainable_only: bool = False) -> list
         if tensor.requires_grad or not trainable_only:
             groups.setdefault(id(tensor), ([], tensor))[0].append(name)
     return list(groups.values())
+
+
+def replace_tensor(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, own = name.rpartition(".")
+    setattr(model.get_submodule(owner), own, tensor)
+
+
+def weights_digest(model: torch.nn.Module, skipped: Collection[str], dtype: torch.dtype) -> str | None:
+    """A hash of some values of each loaded parameter, whatever its name. None if ZeRO-3 has partitioned them.
+
+    The values are rounded to `dtype`. Quantized ones do not count, since devices round them differently.
+    """
+    hashes = []
+    for name, parameter in model.named_parameters():
+        if not parameter.numel():
+            return None
+        if name not in skipped and parameter.is_floating_point():
+            values = parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLED_VALUES, 1)]
+            hashes.append(xxhash.xxh3_64_hexdigest(values.to(dtype).float().cpu().numpy().tobytes()))
+    return digest(sorted(hashes))
 
 
 def to_main(tensor: torch.Tensor) -> torch.Tensor:

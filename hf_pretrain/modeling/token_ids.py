@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..collators.denoising import DenoisingCollator
+from ..text.tokenization.tokenizers import END_OF_TURN
 from .facts import bare_model, config_of
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,13 @@ def apply_ids(model: torch.nn.Module, collator: object) -> None:
     _name_roles(collator.tokenizer, ids)
     if changed:
         logger.info("Changed the model's %s to what its batches have: %s.", ", ".join(sorted(changed)), wanted)
+
+
+def stop_at_end_of_turn(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase) -> None:
+    """For fresh weights with a chat template: after fine-tuning on chats, `generate` stops when a turn ends."""
+    generation, end = getattr(model, "generation_config", None), tokenizer.get_added_vocab().get(END_OF_TURN)
+    if generation and end is not None and END_OF_TURN in str(tokenizer.chat_template) and tokenizer.eos_token_id != end:
+        generation.eos_token_id = [tokenizer.eos_token_id, end]
 
 
 def sub_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:

@@ -126,7 +126,9 @@ def open_sources(names: Sequence[Input], args: RecipeArguments, selection: Selec
     return sources + ([open_corpus(tokens, args.dtype, selection)] if tokens else [])
 
 
-def as_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, deduplicate: bool = False) -> TokenCorpus:
+def as_corpus(
+    source: Source, tokenizer: PreTrainedTokenizerBase, switches: Switches, deduplicate: bool = False
+) -> TokenCorpus:
     if isinstance(source, TokenCorpus):
         report = stored_report(source) or _report_on_the_start(source, tokenizer)
         if deduplicate and not report.get("deduplicated"):
@@ -138,7 +140,9 @@ def as_corpus(source: Source, tokenizer: PreTrainedTokenizerBase, deduplicate: b
         warn_of(paths, report, paths)
         return source
     preparation = Preparation(source, tokenizer, deduplicate=deduplicate)
-    folder = cache_folder() / "corpora" / preparation.signature
+    # The signature covers the tokens and a sample of ids. Two tokenizers can agree on those, and differ in a rule.
+    rules = f"-{digest(preparation.vocabulary.spec)}" if switches.follows_tokenizer_file else ""
+    folder = cache_folder() / "corpora" / f"{preparation.signature}{rules}"
     preparation.write(folder)
     corpus = TokenCorpus(folder)
     corpus.path = str(source)  # What messages should call it.

@@ -3,18 +3,21 @@
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ..checkpointing.manifest import checkpoints_in
-from ..checkpointing.weights import save_merged
+from ..checkpointing.weights import save_weights
 from ..distributed.collectives import on_main, rank
 from ..interfaces import tokenizer_of
 from ..metrics.curves import corpus_names, draw, read_history
-from ..metrics.results import as_columns, results_table
-from ..modeling.lora import has_adapter
+from ..metrics.results import as_columns, regressions, results_before, results_table
+from ..modeling.lora import has_adapter, merged_copy
+from ..modeling.tensors import full_state_dict
 from ..storage import explain_write_errors
 from ..training.run import TrainingRun
 from ..training.stopping import STOP_REQUESTS, Stopped
 from .settings.arguments import RecipeArguments
+from .starting_model import StartingModel
 from .user_files import keeping_model_files
 
 logger = logging.getLogger(__name__)
@@ -40,23 +43,30 @@ def final_evaluation(run: TrainingRun, evaluate: Callable[[], dict[str, float]])
         return evaluate()
 
 
-def save_final_model(run: TrainingRun, save_plain: Callable[[], None]) -> None:
+def save_final_model(run: TrainingRun, save_plain: Callable[[], None], start: StartingModel | None) -> None:
     """A stock model with its tokenizer. `save_plain` writes the weights of a model that has no adapter."""
     folder, has_trained = run.folder.path, not run.checkpoint or run.step > run.checkpoint.step
+    guarded, tokenizer = explain_write_errors(folder), tokenizer_of(run.collator)
 
-    @explain_write_errors(folder)
-    def save_tokenizer() -> None:
-        if (tokenizer := tokenizer_of(run.collator)) is not None:
-            for target in [folder, folder / "adapter"] if has_adapter(run.model) else [folder]:
-                tokenizer.save_pretrained(target)
+    def save_tokenizer(target: Path) -> None:
+        if tokenizer is not None:
+            on_main(guarded(lambda: tokenizer.save_pretrained(target)))
 
     is_repeat = rank() == 0 and run.folder.status.was_finished and not has_trained
     with keeping_model_files(folder, in_place=is_repeat), explain_write_errors(folder):
-        if has_adapter(run.model):
-            save_merged(run.model, folder, run.layout)
-        else:
+        if not has_adapter(run.model):
             save_plain()
-        on_main(save_tokenizer)
+        else:
+            save_weights(run.model, folder / "adapter", run.layout)
+            save_tokenizer(folder / "adapter")
+            if start and start.has_rounded_weights:
+                on_main(guarded(lambda: start.merged(folder / "adapter").save_pretrained(folder)))
+            else:
+                weights = full_state_dict(run.model, deepspeed=run.topology.is_deepspeed)
+                on_main(guarded(lambda: merged_copy(run.model, weights).save_pretrained(folder)))
+        save_tokenizer(folder)
+        if start:
+            on_main(guarded(lambda: start.carry_into(folder)))
 
 
 def finish(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str]], results: dict[str, float]) -> None:
@@ -68,7 +78,10 @@ def finish(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str
     with explain_write_errors(folder):
         run.write_card([name for own in files for name in own], results)
     if args.model_name_or_path or len(corpus_names(results)) > 1:
-        logger.info("On held-out text:\n%s", as_columns(results_table(read_history(folder), results)))
+        before = results_before(run.metadata.baseline, read_history(folder), results)
+        logger.info("On held-out text:\n%s", as_columns(results_table(before, results)))
+        for sentence in regressions(before, results):
+            logger.warning(sentence)
     logger.info("Finished. The model is in %s.", folder)
     if run.publish("End of training") is None and args.push_to_hub and STOP_REQUESTS.overdue():
         raise Stopped  # The next start publishes it.

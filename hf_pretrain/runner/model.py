@@ -1,41 +1,53 @@
-"""Build a model from a size, a config or pretrained weights, and record where its weights came from."""
+"""Build a model from a size, a config or pretrained weights."""
 
 import contextlib
 import dataclasses
 import logging
-import os
-from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
-import xxhash
 from huggingface_hub.errors import StrictDataclassError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..arithmetic import ceil_div
+from ..checkpointing.adapters import adapter_folder
 from ..checkpointing.checkpoint import Checkpoint
-from ..checkpointing.metadata import Origin
-from ..checkpointing.pretrained import load_config, load_pretrained
+from ..checkpointing.metadata import Origin, Switches
+from ..checkpointing.pretrained import has_tokenizer, load_config, load_pretrained, tokenizer_source, with_every_part
 from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
+from ..distributed.topology import Topology
 from ..errors import InputError, first_line
 from ..interfaces import Json, ModelLoader
 from ..modeling.config import apply_overrides, fit_to_tokenizer, set_dropout
+from ..modeling.facts import class_name
 from ..modeling.init import initialize
-from ..modeling.lora import add_lora
+from ..modeling.lora import LoraSettings, add_lora, has_fused_experts
+from ..modeling.quantization import four_bits, quantization_of, uses_bitsandbytes
 from ..modeling.sharding import build_model
-from ..modeling.token_ids import sub_configs
-from ..modeling.vocabulary import add_rows, embedding_rows
-from ..storage import digest, read_json
+from ..modeling.tensors import weights_digest
+from ..modeling.token_ids import stop_at_end_of_turn
+from ..modeling.vocabulary import add_rows, embedding_rows, set_vocab_size, vocab_size
+from ..storage import read_json
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.vocabulary import Vocabulary
+from .origin import public_name
 from .settings.arguments import RecipeArguments
-from .settings.stored import recorded_settings
+from .settings.hardware import precision_of
 
 logger = logging.getLogger(__name__)
 
 _MODEL_FLAGS = ("attn_implementation", "config_overrides")
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
-_SAMPLED_VALUES = 1024
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class LoadReport(NamedTuple):
+    """What loading the starting weights has found."""
+
+    weights: str | None = None  # Their digest.
+    new_ids: range = range(0)
+    fresh: frozenset[str] = frozenset()  # This and the next are as in `Loaded`.
+    unmerged: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,37 +60,114 @@ class ModelBuilder:
     own_config: Callable[[], PreTrainedConfig]
     checkpoint: Checkpoint | None
 
-    def build(self) -> tuple[PreTrainedModel, str | None]:
-        """The model to train, and a digest of its weights if they were loaded. A dry run gets only its shapes."""
+    def build(self) -> tuple[PreTrainedModel, LoadReport]:
+        """The model, without adapters. A dry run gets only its shapes."""
+        model, report = (self.empty(), self._planned()) if self.args.dry_run else build_model(self._full, self.args)
+        if not self.args.model_name_or_path:
+            stop_at_end_of_turn(model, self.tokenizer)
+        model.config.architectures = [class_name(model)]  # For checkpoints that `save_pretrained` does not write.
+        return model, report
+
+    def origin(self, report: LoadReport) -> Origin:
+        name, new = self.args.model_name_or_path, report.new_ids
+        dtype = str(self.dtype).removeprefix("torch.")
+        return Origin(name and public_name(name), report.weights, dtype, [new.start, new.stop] if new else [])
+
+    def lora_defaults(self, model: PreTrainedModel) -> Json:
+        """Values for the flags, where the usual ones do not suit the model."""
+        return {"lora_dropout": 0.0} if self.checkpoint is None and has_fused_experts(model) else {}
+
+    def with_lora(self, model: PreTrainedModel, report: LoadReport) -> PreTrainedModel:
         args = self.args
-        model, (weights, new_ids) = (self.empty(), (None, range(0))) if args.dry_run else build_model(self._full, args)
-        if args.use_peft:
-            lora = args.lora_r, args.lora_alpha, args.lora_dropout, args.lora_target_modules
-            with honour_zero3_init_flag(args):
-                model = add_lora(model, str(args.model_name_or_path), *lora, new_ids)
-        return model, weights
+        flags = args.lora_r, args.lora_alpha, args.lora_dropout, args.lora_target_modules
+        lora = LoraSettings(*flags, self._switches.fits_lora_to_model, self.auto_class is AutoModelForCausalLM)
+        with honour_zero3_init_flag(args):
+            return add_lora(model, str(args.model_name_or_path), lora, report.new_ids, report.fresh)
 
     def empty(self) -> PreTrainedModel:
         """On the meta device."""
         with self._explain_errors():
-            config, options = self._config(), self._options()
+            config, options = self._config(), self.options()
+            self._check_quantization(config)
             if self.args.plan_gpus:  # Its kernels need not be installed here.
                 options.pop("attn_implementation", None)
-            for part in (config, *sub_configs(config)) if self.args.model_name_or_path else ():
-                part.vocab_size = max(getattr(part, "vocab_size", 0), len(self.tokenizer))
+            if self.args.model_name_or_path:
+                set_vocab_size(config, max(vocab_size(config), len(self.tokenizer)))
             with without_zero3_init(), torch.device("meta"), torch.random.fork_rng([]):
-                return self.auto_class.from_config(config, dtype=torch.float32, **options)
+                return self.loader(config).from_config(config, dtype=self.dtype, **options)
 
-    def _full(self) -> tuple[PreTrainedModel, tuple[str | None, range]]:
+    def loader(self, config: PreTrainedConfig) -> ModelLoader:
+        loads_all = self.args.model_name_or_path and self._switches.loads_every_part
+        return with_every_part(self.auto_class, config) if loads_all else self.auto_class
+
+    def options(self) -> Json:
+        options: Json = {"attn_implementation": name} if (name := self.args.attn_implementation) else {}
+        if self.auto_class.__name__.startswith("Auto"):  # False, and not None, which would ask at the terminal.
+            options["trust_remote_code"] = self.args.trust_remote_code
+        return options
+
+    def own_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The starting model's, or else the one that the run has extended."""
+        args = self.args
+        return _tokenizer_of(args.model_name_or_path, args) or _extended_tokenizer(args)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return _DTYPES[precision_of(self.args)]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the loaded weights. Under LoRA they are frozen, and need no more bits than they compute in."""
+        if self.checkpoint is not None:
+            origin = self.checkpoint.metadata.origin
+            return getattr(torch, origin.dtype) if origin else torch.float32
+        mixes_dtypes = Topology.of(self.args).backend != "fsdp1"
+        return self.compute_dtype if self.args.use_peft and mixes_dtypes else torch.float32
+
+    @property
+    def _switches(self) -> Switches:
+        return self.checkpoint.metadata.switches if self.checkpoint else Switches()
+
+    def _planned(self) -> LoadReport:
+        """A dry run loads no weights, and knows only the new tokens."""
+        name = self.args.model_name_or_path
+        rows = vocab_size(load_config(name, self.args.trust_remote_code)) if name else len(self.tokenizer)
+        return LoadReport(new_ids=range(rows, len(self.tokenizer)))
+
+    def _full(self) -> tuple[PreTrainedModel, LoadReport]:
         args = self.args
         with self._explain_errors():
+            config, options = self._config(), self.options() | {"dtype": self.dtype}
             if not args.model_name_or_path:
-                model = self.auto_class.from_config(self._config(), dtype=torch.float32, **self._options())
+                model = self.auto_class.from_config(config, **options)
                 if args.init == "shaped" and self.checkpoint is None:
                     initialize(model)
-                return model, (None, range(0))
-            model, missing = load_pretrained(self.auto_class, args.model_name_or_path, self._config(), self._options())
-        return model, (weights_digest(model, skipped=missing), grow_embeddings(model, self.tokenizer, args))
+                return model, LoadReport()
+            self._check_quantization(config)
+            if args.load_in_4bit and not quantization_of(config):
+                options["quantization_config"] = four_bits(self.dtype)
+            if args.load_in_4bit or uses_bitsandbytes(config):
+                options["device_map"] = {"": args.device}
+            model, fresh, unmerged = load_pretrained(self.loader(config), args.model_name_or_path, config, options)
+        if getattr(model, "is_quantized", False) and not uses_bitsandbytes(model.config):
+            raise InputError(
+                f"{args.model_name_or_path} is quantized with {quantization_of(config)['quant_method']}, which cannot "
+                "be trained or merged. Start from its unquantized weights. --use_peft --load_in_4bit saves memory."
+            )
+        if names := sorted(fresh & dict(model.named_parameters()).keys()):
+            more = f" and {len(names) - 4} more" * (len(names) > 4)
+            logger.warning("%s lacks %s%s. They start fresh.", args.model_name_or_path, ", ".join(names[:4]), more)
+        weights = weights_digest(model, fresh, self.dtype)
+        new_ids = grow_embeddings(model, self.tokenizer, args)
+        return model, LoadReport(weights, new_ids, frozenset(fresh), frozenset(unmerged))
+
+    def _check_quantization(self, config: PreTrainedConfig) -> None:
+        args, name, topology = self.args, self.args.model_name_or_path, Topology.of(self.args)
+        is_stored = name and uses_bitsandbytes(config) and adapter_folder(name) is None
+        if is_stored and not args.use_peft:
+            raise InputError(f"{name} has quantized weights, which cannot train. Add --use_peft, to train adapters.")
+        if (is_stored or args.load_in_4bit) and (topology.is_fsdp or topology.is_deepspeed):
+            raise InputError("Quantized weights need one process or DDP. Launch it so, or start from 16-bit weights.")
 
     def _config(self) -> PreTrainedConfig:
         args, name = self.args, self.args.model_name_or_path or self.args.config_name
@@ -87,15 +176,10 @@ class ModelBuilder:
             set_dropout(config, args.dropout)
         apply_overrides(config, args.config_overrides)
         if not args.model_name_or_path:
+            vars(config).pop("quantization_config", None)
             fit_to_tokenizer(config, self.tokenizer, self._vocabulary_rows())
             apply_overrides(config, args.config_overrides)  # The init follows the new width, and may be overridden too.
         return config
-
-    def _options(self) -> Json:
-        options: Json = {"attn_implementation": name} if (name := self.args.attn_implementation) else {}
-        if self.auto_class.__name__.startswith("Auto"):  # False, and not None, which would ask at the terminal.
-            options["trust_remote_code"] = self.args.trust_remote_code
-        return options
 
     def _vocabulary_rows(self) -> int:
         """Tensor cores want a multiple of 64. A checkpoint keeps its size on any device."""
@@ -122,12 +206,11 @@ def grow_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
     """Add rows for the tokens that the model does not know. Returns their ids, which may be former padding rows."""
     vocabulary, rows = Vocabulary.of(tokenizer), embedding_rows(model)
     extended = args.extend_vocab or args.add_unknown_characters
-    own = _vocabulary_of(args.model_name_or_path, args) if args.tokenizer_name or extended else vocabulary
-    if own is None:
-        own = (extended and _vocabulary_of(args.tokenizer_name, args)) or vocabulary
-        if len(own) > rows:
-            message = "%s has no tokenizer to compare with. The first %s tokens are taken to be the ones that it knows."
-            logger.warning(message, args.model_name_or_path, f"{rows:,}")
+    published = _tokenizer_of(args.model_name_or_path, args) if args.tokenizer_name or extended else tokenizer
+    own = Vocabulary.of(published or _extended_tokenizer(args) or tokenizer)
+    if published is None and len(own) > rows:
+        message = "%s has no tokenizer to compare with. The first %s tokens are taken to be the ones that it knows."
+        logger.warning(message, args.model_name_or_path, f"{rows:,}")
     if not args.resume_from_checkpoint:  # A stored run keeps the tokenizer that it began with.
         _check_same_ids(own, vocabulary, rows, args)
     new = range(min(len(own), rows), len(vocabulary))
@@ -137,14 +220,18 @@ def grow_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
     return new
 
 
-def _vocabulary_of(name: str | None, args: RecipeArguments) -> Vocabulary | None:
+def _tokenizer_of(name: str | None, args: RecipeArguments) -> PreTrainedTokenizerBase | None:
     """None if `name` has no tokenizer that we can read."""
-    if not name or (Path(name).is_dir() and not any(any(Path(name).glob(files)) for files in _TOKENIZER_FILES)):
-        return None
-    try:
-        return Vocabulary(load_tokenizer(name, args.trust_remote_code))
-    except InputError:
-        return None
+    with contextlib.suppress(InputError):
+        if name and has_tokenizer(source := tokenizer_source(name)):
+            tokenizer = load_tokenizer(source, args.trust_remote_code)
+            return tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
+    return None
+
+
+def _extended_tokenizer(args: RecipeArguments) -> PreTrainedTokenizerBase | None:
+    """`--tokenizer_name` as it was before the run added to it."""
+    return _tokenizer_of(args.tokenizer_name, args) if args.extend_vocab or args.add_unknown_characters else None
 
 
 def _check_same_ids(own: Vocabulary, given: Vocabulary, rows: int, args: RecipeArguments) -> None:
@@ -157,41 +244,3 @@ def _check_same_ids(own: Vocabulary, given: Vocabulary, rows: int, args: RecipeA
             f"was trained with: id {first} was {own.tokens[first]!r} and is {given.tokens[first]!r}.{beyond} Leave out "
             "--tokenizer_name, and use --extend_vocab to add tokens. For fresh weights, use --config_name."
         )
-
-
-def weights_digest(model: torch.nn.Module, skipped: Collection[str]) -> str | None:
-    """A hash of some values of each loaded parameter, whatever its name. None if ZeRO-3 has partitioned them."""
-    hashes = []
-    for name, parameter in model.named_parameters():
-        if not parameter.numel():
-            return None
-        if name not in skipped:
-            values = parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLED_VALUES, 1)]
-            hashes.append(xxhash.xxh3_64_hexdigest(values.float().cpu().numpy().tobytes()))
-    return digest(sorted(hashes))
-
-
-def checked_origin(args: RecipeArguments, weights: str | None, checkpoint: Checkpoint | None) -> Origin:
-    """A checkpoint that began from other weights is refused, since it would replace these."""
-    name = args.model_name_or_path
-    origin = Origin(name and (Path(name).resolve().name if os.path.exists(name) else name), weights)
-    if checkpoint is None:
-        return origin
-    stored, folder = checkpoint.metadata.origin, checkpoint.path.resolve().parent
-    is_own = name and Path(name).resolve().parent == folder and Path(name).name.startswith("checkpoint-")
-    if is_own and not args.use_peft:
-        return stored or origin  # The run's own checkpoint stands in for weights that are gone.
-    if stored is None:  # Only the settings name the model, and its folder may have been moved since.
-        before = recorded_settings(checkpoint).get("model_name_or_path", name)
-        moved = before and name and os.path.exists(name) and not os.path.exists(before)
-        same = before == name or moved or (before and name and Path(before).resolve() == Path(name).resolve())
-        stored = origin if same else Origin(before, None)
-    else:
-        same = stored.weights == weights if stored.weights and weights else stored.name == origin.name
-    if not same:
-        before, now = (f"the weights of {one.name}" if one.name else "fresh weights" for one in (stored, origin))
-        raise InputError(
-            f"{checkpoint.path} began from {before}, and this command starts from {'others: ' * (before == now)}{now}. "
-            "To start a new run, choose another --output_dir. To resume, name the model that it began from."
-        )
-    return stored

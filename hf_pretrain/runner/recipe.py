@@ -31,6 +31,7 @@ from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, token
 from ..metrics.curves import History
 from ..metrics.results import as_columns, results_table
 from ..modeling.init import initialize_output_bias
+from ..modeling.lora import train_in_fp32
 from ..modeling.token_ids import adopt_decoder_start
 from ..storage import explain_write_errors, write_json
 from ..text.tokenization.tokenizers import T5_TOKENS, Kind
@@ -47,13 +48,15 @@ from .corpora import Source, python_documentation
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
 from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
-from .model import ModelBuilder, checked_origin
+from .model import ModelBuilder
+from .origin import checked_origin, stands_in
 from .planning.by_rule import fitted_batch, settings_by_rule
 from .planning.dry_run import log_dry_run
 from .settings.flags import parse_flags
 from .settings.hardware import set_threads
 from .settings.resolve import Arguments, Settings
 from .settings.stored import with_settings
+from .starting_model import StartingModel
 from .streams import RecipeData, Streams
 from .tokenizer import choose_tokenizer
 from .user_files import set_files_aside
@@ -98,6 +101,7 @@ class Recipe(Generic[Arguments]):
         self._kind, self._argv, self._built_in = arguments, argv, built_in
         self._model: PreTrainedModel | None = None
         self._held_out: SampleStream | None = None
+        self._start: StartingModel | None = None
 
     # 1. Settings
 
@@ -166,8 +170,16 @@ class Recipe(Generic[Arguments]):
         if args.follows_rules and args.trains and self._has_fresh_weights:
             sources, vocabulary = self._data.whole_sources.values(), Vocabulary.of(collator.tokenizer)
             self._settings.update(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
-        model, weights = builder.build()
-        self._metadata = dataclasses.replace(self._metadata, origin=checked_origin(args, weights, checkpoint))
+        model, report = builder.build()
+        origin = checked_origin(args, builder.origin(report), checkpoint)
+        if args.model_name_or_path and args.trains and not args.dry_run and not stands_in(args, checkpoint):
+            self._start = StartingModel(builder, model, report)
+            origin = dataclasses.replace(origin, header=self._start.header)
+        self._metadata = dataclasses.replace(self._metadata, origin=origin)
+        if args.use_peft:
+            defaults = builder.lora_defaults(model).items()
+            self._settings.update({name: value for name, value in defaults if name not in self._settings.pinned})
+            model = builder.with_lora(model, report)
         if self._metadata.switches.adopts_decoder_start:
             adopt_decoder_start(model, collator, has_weights=bool(args.model_name_or_path))
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
@@ -210,8 +222,9 @@ class Recipe(Generic[Arguments]):
     def plan_run(self, model: torch.nn.Module, collator: CollateFn, train: SampleStream) -> TrainingRun:
         """The run to give a `ResumableLoop` or a `PretrainTrainer` as `run=`. `train` calls this itself.
 
-        It fits the micro-batch to the GPU, and initialises a fresh model's output bias from token frequencies. With
-        `--dry_run` it prints the plan, and exits. The run makes its `RunPlan` once it has the Trainer's accelerator.
+        It fits the micro-batch to the GPU. It initialises a fresh model's output bias from token frequencies, or
+        measures the published model if step 0 will not. With `--dry_run` it prints the plan, and exits. The run makes
+        its `RunPlan` once it has the Trainer's accelerator.
         """
         self._released.stop_watching()
         batch = fitted_batch(self._model, self._settings, self._checkpoint) if self._model else {}
@@ -222,6 +235,11 @@ class Recipe(Generic[Arguments]):
             log_dry_run(model, collator, train, self._data, self._checkpoint)
             raise SystemExit(0)
         self._initialize_bias(collator, train)
+        if self._start is not None and self._held_out is not None:
+            baseline = self._start.baseline(self._metadata.baseline, collator, self._held_out)
+            self._metadata = dataclasses.replace(self._metadata, baseline=baseline)
+        if self.args.use_peft:
+            train_in_fp32(model)  # The script may have unfrozen some weights.
         return self._new_run()
 
     # 6. Run, with the Trainer
@@ -242,11 +260,13 @@ class Recipe(Generic[Arguments]):
         if not self.args.trains:
             self.evaluate(model, collator, held_out, callbacks)
             return
+        self._held_out = held_out
         run = self.plan_run(model, collator, train)
         callbacks, tokenizer = [RunLogCallback(), *self._previews(), *callbacks], tokenizer_of(collator)
         trainer = PretrainTrainer(model, self.args, collator, train, held_out, tokenizer, callbacks=callbacks, run=run)
         trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(StartCallback(lambda: self._begin(run, trainer.state.log_history, trainer.evaluate)))
+        begin = StartCallback(lambda: self._begin(run, trainer.state.log_history, trainer.evaluate))
+        trainer.callback_handler.callbacks.append(begin)  # `add_callback` would warn that the Trainer has one too.
         trainer.train()  # `TrainingRun.training` checks and seeks, the Trainer loads the state, and `_begin` runs.
         leave_if_stopped(run)
 
@@ -256,7 +276,7 @@ class Recipe(Generic[Arguments]):
         if run.topology.backend == "fsdp1":
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
         model.config.use_cache = True  # The Trainer switched it off.
-        save_final_model(run, trainer.save_without_pushing)
+        save_final_model(run, trainer.save_without_pushing, self._start)
         with explain_write_errors(run.folder.path):
             trainer.save_state()
         finish(run, self.args, self._data.file_names(), results | self._final_metrics(run, final_metrics))
@@ -281,7 +301,7 @@ class Recipe(Generic[Arguments]):
         if rank() == 0:
             path = folder / ("evaluation.json" if (folder / SETTINGS).exists() else "eval_results.json")
             write_json(path, results)
-            logger.info("Results, also in %s:\n%s", path, as_columns(results_table([], results)))
+            logger.info("Results, also in %s:\n%s", path, as_columns(results_table({}, results)))
         return results
 
     # 6. Run, with a plain loop
@@ -307,7 +327,7 @@ class Recipe(Generic[Arguments]):
         leave_if_stopped(run)
         results = final_evaluation(run, lambda: loop.evaluate(held_out))
         fsdp1_weights = loop.accelerator.get_state_dict(loop.model) if run.topology.backend == "fsdp1" else None
-        save_final_model(run, lambda: save_weights(run.model, folder, run.layout, fsdp1_weights))
+        save_final_model(run, lambda: save_weights(run.model, folder, run.layout, fsdp1_weights), self._start)
         if rank() == 0:
             with explain_write_errors(folder):
                 write_json(folder / TRAINER_STATE, loop.state())

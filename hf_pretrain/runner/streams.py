@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
@@ -79,8 +80,8 @@ class RecipeData:
                 start_token_id=start,
             )
 
-        deduplicate = self.args.deduplicate
-        corpora = {name: as_corpus(source, collator.tokenizer, deduplicate) for name, source in self.sources.items()}
+        prepared = functools.partial(as_corpus, tokenizer=collator.tokenizer, switches=self.switches)
+        corpora = {name: prepared(source, deduplicate=self.args.deduplicate) for name, source in self.sources.items()}
         for corpus in corpora.values():
             corpus.check_tokenizer(collator.vocabulary)
         splits = self._splits(corpora, separator)
@@ -92,7 +93,7 @@ class RecipeData:
             if split.held_out
         }
         for number, (name, source) in enumerate(self.validation.items()):
-            windows[name] = cut(as_corpus(source, collator.tokenizer), number)
+            windows[name] = cut(prepared(source), number)
         return self.mix(train, self._unseen(windows, training, separator, start))
 
     def texts(self, vocabulary: Vocabulary) -> tuple[list[Texts], list[Texts]]:

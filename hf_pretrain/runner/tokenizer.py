@@ -7,12 +7,14 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.pretrained import tokenizer_source
 from ..data.corpus.token_corpus import TokenCorpus
 from ..errors import InputError
 from ..storage import cached, digest, read_json, write_json
 from ..text.reading.documents import Documents
 from ..text.tokenization.extension import extend_vocabulary, sample_passages
-from ..text.tokenization.tokenizers import Kind, drop_token_types, load_tokenizer, train_tokenizer, without_template
+from ..text.tokenization.pipeline import drop_token_types, for_prompts
+from ..text.tokenization.tokenizers import Kind, load_tokenizer, train_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
 from .corpora import Source, require_text
@@ -30,28 +32,36 @@ def choose_tokenizer(
     sources: Sequence[Source],
     checkpoint: Checkpoint | None,
     kind: Kind,
-    special_tokens: Sequence[str],
+    special: Sequence[str],
     causal: bool,
 ) -> PreTrainedTokenizerBase:
     """The named one, else the named model's, else a prepared corpus's own, else one trained on the text.
 
     One that the run made itself comes from the checkpoint on resume, so it stays the same even if the text changes.
     """
-    name = args.tokenizer_name or args.model_name_or_path or _with_tokenizer(args.config_name)
+    name = args.tokenizer_name or _with_tokenizer(args.config_name)
+    name = name or (args.model_name_or_path and tokenizer_source(args.model_name_or_path))
     prepared = [folder for source in sources if isinstance(source, TokenCorpus) for folder in source.manifests]
+    if args.tokenizer_kind != "auto":
+        if name or prepared:
+            raise InputError("--tokenizer_kind is for a tokenizer that the run trains, and it has one. Leave it out.")
+        kind = args.tokenizer_kind
+    file_rules = checkpoint is None or checkpoint.metadata.switches.follows_tokenizer_file
     is_own = not name or args.add_unknown_characters or args.extend_vocab
     if is_own and checkpoint and (checkpoint.path / "tokenizer.json").exists():
-        tokenizer = load_tokenizer(str(checkpoint.path), args.trust_remote_code)
+        tokenizer = load_tokenizer(str(checkpoint.path), args.trust_remote_code, file_rules)
     else:
-        place = name or (prepared[0] / "tokenizer" if prepared else _trained(args, sources, kind, special_tokens))
-        tokenizer = load_tokenizer(str(place), args.trust_remote_code)
-        if causal and not name and not prepared:
-            tokenizer = without_template(tokenizer)
+        place = name or (prepared[0] / "tokenizer" if prepared else _trained(args, sources, kind, special, causal))
+        tokenizer = load_tokenizer(str(place), args.trust_remote_code, file_rules)
         if args.add_unknown_characters:
             add_unknown_characters(tokenizer, Documents(require_text(sources, "find unknown characters in")))
         if args.extend_vocab:
             tokenizer = _extended(tokenizer, args, sources)
-    if not args.model_name_or_path:  # The model is ours, so the tokenizer's defaults must suit it. No id changes.
+    if causal:
+        tokenizer = for_prompts(tokenizer, checkpoint is None or checkpoint.metadata.switches.adds_start_tokens)
+    if args.model_name_or_path:
+        tokenizer.model_max_length = max(tokenizer.model_max_length, args.max_length)
+    else:  # The model is ours, so the tokenizer's defaults must suit it. No id changes.
         drop_token_types(tokenizer)
         tokenizer.model_max_length = args.max_length
     return tokenizer
@@ -113,12 +123,16 @@ def _with_tokenizer(config_name: str | None) -> str | None:
     return config_name
 
 
-def _trained(args: RecipeArguments, sources: Sequence[Source], kind: Kind, special_tokens: Sequence[str]) -> Path:
+def _trained(
+    args: RecipeArguments, sources: Sequence[Source], kind: Kind, special: Sequence[str], causal: bool
+) -> Path:
     texts = require_text(sources, "train a tokenizer on")
 
     def build(folder: Path) -> None:
         logger.info("Training a tokenizer of up to %s tokens.", f"{args.vocab_size:,}")
-        train_tokenizer(Documents(texts), args.vocab_size, kind, special_tokens).save_pretrained(folder)
+        train_tokenizer(Documents(texts), args.vocab_size, kind, special, causal).save_pretrained(folder)
 
     inputs = [text.signature() for text in texts]
-    return cached(f"tokenizers/{digest(inputs, args.vocab_size, kind, special_tokens, 'random')}", build)
+    return cached(
+        f"tokenizers/{digest(inputs, args.vocab_size, kind, special, 'causal' if causal else 'random')}", build
+    )

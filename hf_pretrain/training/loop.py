@@ -251,7 +251,7 @@ class ResumableLoop:
             self.accelerator.save_state(str(folder))
         if rank() == 0:
             write_json(folder / TRAINER_STATE, self.state())
-            for part in (config_of(model), tokenizer_of(self.collator)):
+            for part in (config_of(model), getattr(model, "generation_config", None), tokenizer_of(self.collator)):
                 if part is not None:
                     part.save_pretrained(folder)
 

@@ -38,7 +38,7 @@ from ..modeling.token_ids import apply_ids
 from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
 from .checks.extension import check_extension
-from .checks.isolation import check_isolation
+from .checks.isolation import check_causality, check_isolation
 from .checks.setup import check_launch, check_model, check_savable
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .folder import RunFolder
@@ -106,7 +106,7 @@ class TrainingRun:
         if self._recipe_metadata is not None or self.checkpoint is None:
             return self._recipe_metadata or CheckpointMetadata()
         stored = self.checkpoint.metadata
-        return CheckpointMetadata(origin=stored.origin, corpora=stored.corpora, switches=stored.switches)
+        return dataclasses.replace(stored, settings={}, local_settings={}, command=None, fitted_micro_batch=False)
 
     # Setting up
 
@@ -156,6 +156,7 @@ class TrainingRun:
         """Run the checks that need a forward pass. Call this once the model can run on its device."""
         collator = self.collator.collator if isinstance(self.collator, ModelColumnsOnly) else self.collator
         with self.accelerator.autocast():
+            check_causality(self.model, collator, self.args.device, is_resumed=self.checkpoint is not None)
             check_isolation(self.model, collator, self.args.device)
             self.loss_computer.check_head(self.args.device)
 

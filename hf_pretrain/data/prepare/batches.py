@@ -11,6 +11,7 @@ from ...errors import InputError
 from ...text.encoder import Encoder
 from ...text.reading.chunks import Chunk
 from ...text.reading.documents import Document, Documents
+from ...text.reading.plain import separator_pattern
 from ...text.segmentation.boundaries import WORD
 from ...text.tokenization.unknown import UnknownCharacters
 from ...text.tokenization.vocabulary import Vocabulary, concatenate
@@ -112,8 +113,8 @@ class BatchEncoder:
         self.dtype = dtype_for(len(self.vocabulary))
         self.rows_are_packed = False
         self._unknown = UnknownCharacters(self.vocabulary)
-        marks = (tokenizer.eos_token, tokenizer.bos_token, tokenizer.sep_token, "<|endoftext|>")
-        self._marks = list(dict.fromkeys(str(mark) for mark in marks if mark))
+        special = (self.vocabulary.tokens[index] for index in np.flatnonzero(self.vocabulary.special))
+        self._marks = separator_pattern([*filter(str.strip, special), "<|endoftext|>"])
         first = tokenizer("a", return_special_tokens_mask=True)
         self._start = first["input_ids"][0] if first["special_tokens_mask"][:1] == [1] else None
         self._pad = tokenizer.pad_token_id

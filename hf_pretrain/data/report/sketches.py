@@ -40,7 +40,7 @@ class Sketches(NamedTuple):
     garbled: list[str]  # Examples.
 
 
-def sketch(texts: Sequence[str], marks: Sequence[str] = ()) -> Sketches:
+def sketch(texts: Sequence[str], marks: re.Pattern[str] | None = None) -> Sketches:
     encoded = [text.encode(errors="replace") for text in texts]
     joined = b"".join(encoded)
     data, offsets = np.frombuffer(joined, np.uint8), offsets_of([len(one) for one in encoded])
@@ -59,7 +59,7 @@ def sketch(texts: Sequence[str], marks: Sequence[str] = ()) -> Sketches:
     suspects = (text for text in texts if not text.isascii() and _SUSPECT.search(text))
     garbled = [found for text in suspects if (found := _GARBLED.search(text))]
     examples = [found.string[max(found.start() - 15, 0) :][:EXAMPLE_CHARS] for found in garbled[:EXAMPLES]]
-    totals = collections.Counter({f"mark {mark}": joined.count(mark.encode()) for mark in marks})
+    totals = collections.Counter(f"mark {mark}" for text in texts for mark in (marks.findall(text) if marks else ()))
     totals.update(bytes=len(joined), garbled=len(garbled))
     return Sketches(documents, hashes, repeated, +totals, examples)
 

@@ -1,5 +1,6 @@
 """Format a corpus report: in full, or as warnings about the findings that exceed their thresholds."""
 
+import collections
 import logging
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from .survey import Quotes
 logger = logging.getLogger(__name__)
 
 _HIGH_COPIES, _HIGH_LINES, _HIGH_GARBLED, _HIGH_MARKS = 0.05, 0.05, 0.01, 0.01
+_MANY_MARKS, _NAMED_MARKS = 100, 8
 _MEASURED_DOCUMENTS = 100_000
 
 
@@ -60,11 +62,12 @@ def warn_of(name: object, report: Json, path: object) -> None:
     }
     if high := [finding for finding, is_high in findings.items() if is_high]:
         logger.warning("In %s, %s. `hf-pretrain inspect %s` shows examples.", name, "; ".join(high), path)
-    if sum(report["marks"].values()) >= _HIGH_MARKS * total:
+    if sum(report["marks"].values()) >= min(_HIGH_MARKS * total, _MANY_MARKS):
         logger.warning(
-            "%s has %s in its text, which the model would learn to spell. If they separate documents, pass "
-            "--document_separator %s.",
-            *(name, _marks(report), " ".join(map(repr, report["marks"]))),
+            "%s has %s in its text, which the model would learn to spell: text never becomes a special token. If they "
+            "separate documents, pass --document_separator %s. To train on the ids of tokens that you added, add them "
+            "with special_tokens=False.",
+            *(name, _marks(report), " ".join(map(repr, _commonest(report)))),
         )
 
 
@@ -73,4 +76,8 @@ def _counted(examples: list[list[object]]) -> Iterator[str]:
 
 
 def _marks(report: Json) -> str:
-    return ", ".join(f"{printable(mark)} {count:,} times" for mark, count in report["marks"].items())
+    return ", ".join(f"{printable(mark)} {count:,} times" for mark, count in _commonest(report).items())
+
+
+def _commonest(report: Json) -> dict[str, int]:
+    return dict(collections.Counter(report["marks"]).most_common(_NAMED_MARKS))

@@ -8,6 +8,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from ...compat.deepspeed import full_shape
 from ...compat.modules import attention_implementation
@@ -16,6 +17,7 @@ from ...loss.cross_entropy import CHUNK_ELEMENTS
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
 from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal
+from ...modeling.quantization import NF4_BYTES, quantization_of
 from ...training.optim.muon import ROUND_ELEMENTS
 from ...training.optim.optimizers import is_hidden_matrix, looked_up
 from ..settings.arguments import RecipeArguments
@@ -40,7 +42,7 @@ _GATES = ("gate_proj", "wi_0", "Wi", "gate_up_proj")
 
 
 class StateBytes(NamedTuple):
-    """Bytes, in fp32."""
+    """What trains is in fp32."""
 
     frozen: int
     trained: int
@@ -53,7 +55,17 @@ class StateBytes(NamedTuple):
         trained = [(one, size) for one, size in sizes if one.requires_grad]
         moments = sum(size * (1 if is_hidden_matrix(one, tables, args) else 2) for one, size in trained)
         total = sum(size for _, size in trained)
-        return cls(sum(size for _, size in sizes) - total, total, moments)
+        packed = _quantized_bytes(model, args)
+        frozen = (size / 4 * packed.get(one, one.element_size()) for one, size in sizes if not one.requires_grad)
+        return cls(round(sum(frozen)), total, moments)
+
+
+def _quantized_bytes(model: torch.nn.Module, args: RecipeArguments) -> dict[torch.Tensor, float]:
+    """For each value of each quantized matrix. A dry run's model is not quantized yet."""
+    settings = quantization_of(config_of(model))
+    size = NF4_BYTES if args.load_in_4bit or settings.get("load_in_4bit") else 1 if settings.get("load_in_8bit") else 0
+    layers = (module for module in model.modules() if size and isinstance(module, torch.nn.Linear | Conv1D))
+    return {layer.weight: size for layer in layers if layer.weight is not head_matrix(model)}
 
 
 class BlockSizes(NamedTuple):
@@ -73,7 +85,7 @@ class BlockSizes(NamedTuple):
         shapes = {
             f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): full_shape(weight)
             for name, module in model.named_modules()
-            if type(module).__name__.endswith(("Linear", "Conv1D", "Experts"))
+            if type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D", "Experts"))
             for own, weight in module.named_parameters(recurse=False)
             if weight is not head and len(full_shape(weight)) >= 2
         }

@@ -104,6 +104,9 @@ class RecipeArguments(PretrainArguments):
     )
     dropout: float | None = flag(None, "The dropout rate. By default by rule, or that of --model_name_or_path.")
     tokenizer_name: str | None = flag(None, "By default the model's tokenizer, or one trained on the text.")
+    tokenizer_kind: Literal["auto", "bpe", "wordpiece"] = flag(
+        "auto", "Of a tokenizer that is trained. auto: bpe, or wordpiece for Chinese unless the model is causal."
+    )
     vocab_size: int = flag(16000, "The vocabulary size, if a tokenizer is trained.")
     add_unknown_characters: bool = flag(False, "Add the text's unknown characters to the tokenizer and the model.")
     extend_vocab: int = flag(0, "Learn this many more tokens from the training text, and add them to the model.")
@@ -111,6 +114,7 @@ class RecipeArguments(PretrainArguments):
     config_overrides: str | None = flag(None, "Change the model's config, such as hidden_size=512,use_cache=false.")
     trust_remote_code: bool = flag(False, "Allow the model's or the tokenizer's repo to run its own Python code.")
     use_peft: bool = flag(False, "Train LoRA adapters instead of all the weights. Needs the peft extra.")
+    load_in_4bit: bool = flag(False, "With --use_peft: keep the frozen weights in 4 bits. Needs the qlora extra.")
     lora_r: int = flag(16, "The rank of the adapters.")
     lora_alpha: int = flag(32, "The adapters are scaled by lora_alpha / lora_r.")
     lora_dropout: float = flag(0.05, "The dropout rate of the adapters' inputs.")
@@ -212,7 +216,7 @@ class RecipeArguments(PretrainArguments):
             )
         if (self.use_peft or self.extend_vocab) and not self.model_name_or_path:
             raise InputError("--use_peft and --extend_vocab adapt a trained model. Name it with --model_name_or_path.")
-        for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"):
+        for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"):
             if getattr(self, name) != getattr(RecipeArguments, name) and not self.use_peft:
                 raise InputError(f"--{name} has no effect without --use_peft. Add that, or leave it out.")
         if self.model_name_or_path and self.config_name:

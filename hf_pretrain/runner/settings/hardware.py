@@ -22,7 +22,9 @@ def hardware_defaults(given: Json, max_length: int = 512) -> Json:
     """Fused attention and AdamW, and pinned memory, are the libraries' own defaults already.
 
     On Ampere or newer, training is in bf16 unless the launcher or a flag names a 16-bit precision. `--bf16 false`
-    gives fp32. With `--plan_gpus` these are the defaults of the planned card, whatever this machine has.
+    gives fp32. On an older card, LoRA trains in fp16, so that its frozen weights take 16 bits.
+
+    With `--plan_gpus` these are the defaults of the planned card, whatever this machine has.
     """
     compiled = any(given.get(name) for name in ("torch_compile", "torch_compile_backend", "torch_compile_mode"))
     on_cpu = given.get("use_cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
@@ -37,7 +39,9 @@ def hardware_defaults(given: Json, max_length: int = 512) -> Json:
     multiple = 64 if max_length >= 512 else 32 if max_length >= 256 else 16
     defaults["pad_to_multiple_of"] = 8 if given.get("torch_compile") is False else multiple
     named = given.keys() & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    return defaults | ({"bf16": True} if generation >= 8 and not named else {})
+    if not named and (generation >= 8 or given.get("use_peft")):
+        defaults["bf16" if generation >= 8 else "fp16"] = True
+    return defaults
 
 
 def parse_gpus(text: str) -> tuple[int, str, Gpu]:

@@ -28,9 +28,12 @@ _GROUPS = {
     ),
     "Model and tokenizer": (
         "model_size model_name_or_path config_name tokenizer_name vocab_size",
-        "init dropout add_unknown_characters attn_implementation config_overrides trust_remote_code",
+        "init dropout tokenizer_kind add_unknown_characters attn_implementation config_overrides trust_remote_code",
     ),
-    "Continued pre-training": ("use_peft extend_vocab", "lora_r lora_alpha lora_dropout lora_target_modules"),
+    "Continued pre-training": (
+        "use_peft extend_vocab",
+        "load_in_4bit lora_r lora_alpha lora_dropout lora_target_modules",
+    ),
     "Length and batch": (
         "max_steps max_tokens num_train_epochs global_batch_size per_device_train_batch_size",
         "gradient_accumulation_steps",

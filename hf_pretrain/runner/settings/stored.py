@@ -65,7 +65,8 @@ def recorded_settings(checkpoint: Checkpoint) -> Json:
     paths = {
         name: beside[name] for name, base in metadata.local_settings.items() if _base_names(beside.get(name)) == base
     }
-    defaults: Json = {} if metadata.switches.compiles_by_default else {"torch_compile": False}
+    defaults: Json = {"load_in_4bit": False, "tokenizer_kind": "auto"}  # For a run that is older than these flags.
+    defaults |= {} if metadata.switches.compiles_by_default else {"torch_compile": False}
     return defaults | (metadata.settings or beside) | paths
 
 
@@ -86,6 +87,7 @@ def settings_to_resume(kind: type[RecipeArguments], checkpoint: Checkpoint, flag
             f"Give --{unknown[0]} again, with its full path."
         )
     fixed = ["add_unknown_characters", "extend_vocab", "use_peft", "lora_r", "lora_alpha", "lora_target_modules"]
+    fixed += ["load_in_4bit", "tokenizer_kind"]
     if not (stored.get("model_name_or_path") or stored.get("config_name")):
         fixed += ["model_size"] if stored.get("tokenizer_name") else ["model_size", "vocab_size"]
     for name in fixed:

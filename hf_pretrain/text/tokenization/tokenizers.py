@@ -1,16 +1,18 @@
 """Load a tokenizer by name, or train one."""
 
 import collections
+import contextlib
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from ...errors import InputError, explain_remote_code, first_line
+from ...errors import InputError, explain_remote_code, explain_unfinished_run, first_line
 from ..characters import is_han
+from .pipeline import drop_token_types, for_prompts, with_published_rules
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,10 +22,32 @@ T5_TOKENS = [*(f"<extra_id_{number}>" for number in range(100)), "[R]", "[S]", "
 _TRAINING_CHARS = 50_000_000  # More text than this barely changes a vocabulary.
 _PASSAGE_CHARS = 10_000
 
+# Qwen2's rule for words, which llama.cpp knows too. Digits stand alone, and line ends stay together.
+CAUSAL_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+END_OF_TURN = "<|im_end|>"
+# ChatML. TRL's `assistant_only_loss` trains on what the `generation` block encloses.
+_CHAT_TEMPLATE = """\
+{%- for message in messages -%}
+    {{- '<|im_start|>' + message['role'] + '\\n' -}}
+    {%- if message['role'] == 'assistant' -%}
+        {%- generation -%}{{- message['content'] + '<|im_end|>' -}}{%- endgeneration -%}
+    {%- else -%}
+        {{- message['content'] + '<|im_end|>' -}}
+    {%- endif -%}
+    {{- '\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\\n' -}}{%- endif -%}"""
+_CHAT_MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+
+def load_tokenizer(name: str, trust_remote_code: bool = False, file_rules: bool = True) -> "PreTrainedTokenizerBase":
+    """With `file_rules`, its `tokenizer.json` says how text is cut, even where its class would do otherwise."""
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
+    explain_unfinished_run(name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)  # None would prompt.
     except (OSError, ValueError, ImportError) as error:
@@ -39,14 +63,23 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
         raise InputError(f"Cannot load the tokenizer {name!r}: {first_line(error)} {advice}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers builds this if the files are missing.
         raise InputError(f"{name} holds no vocabulary. Name a tokenizer that has a tokenizer.json.")
+    if file_rules and hasattr(tokenizer, "backend_tokenizer") and "auto_map" not in tokenizer.init_kwargs:
+        with contextlib.suppress(OSError):  # It has no such file.
+            path = cached_file(name, "tokenizer.json", local_files_only=True)
+            return with_published_rules(tokenizer, Tokenizer.from_file(str(path)))
     return tokenizer
 
 
 def train_tokenizer(
-    texts: Iterable[str], vocab_size: int, kind: Kind = "auto", extra_special_tokens: Sequence[str] = ()
+    texts: Iterable[str],
+    vocab_size: int,
+    kind: Kind = "auto",
+    extra_special_tokens: Sequence[str] = (),
+    causal: bool = False,
 ) -> "PreTrainedTokenizerBase":
     """Train a byte BPE, or a WordPiece with one token per Chinese character. `auto` picks WordPiece for Chinese.
 
+    For a `causal` model `auto` always picks the BPE, which then has chat tokens, and no token is added to a prompt.
     `texts` is read more than once. The same texts always give the same tokenizer.
     """
     characters = collections.Counter[str]()
@@ -59,38 +92,23 @@ def train_tokenizer(
         raise InputError(f"Found no text in {texts}: it is empty. Check the files and --text_column.")
     if kind == "auto":
         chinese = sum(count for character, count in characters.items() if is_han(character))
-        kind = "wordpiece" if chinese > 0.2 * characters.total() else "bpe"
+        kind = "wordpiece" if chinese > 0.2 * characters.total() and not causal else "bpe"
+    limit = float(_TRAINING_CHARS)
+    if causal:  # The BPE trainer's time and memory go by bytes, and Chinese has three for a character.
+        limit *= characters.total() / sum(len(one.encode(errors="replace")) * n for one, n in characters.items())
 
     def sample() -> Iterator[str]:
         """All the text, or passages drawn at random: a stride could skip one of two languages that take turns."""
-        if total <= _TRAINING_CHARS:
+        if total <= limit:
             return iter(texts)
         generator = random.Random(0)
         passages = (text[at : at + _PASSAGE_CHARS] for text in texts for at in range(0, len(text), _PASSAGE_CHARS))
-        return (passage for passage in passages if generator.random() < _TRAINING_CHARS / total)
+        return (passage for passage in passages if generator.random() < limit / total)
 
-    train = _train_wordpiece if kind == "wordpiece" else _train_bpe
+    train = _train_wordpiece if kind == "wordpiece" else _train_causal_bpe if causal else _train_bpe
     tokenizer = train(sample, vocab_size, list(extra_special_tokens))
     drop_token_types(tokenizer)
-    return tokenizer
-
-
-def drop_token_types(tokenizer: "PreTrainedTokenizerBase") -> None:
-    """Stop returning `token_type_ids`, also once saved. No text objective trains them, and `generate` rejects them."""
-    names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
-    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
-
-
-def without_template(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
-    """A copy for a causal model. It adds no special tokens to a prompt: an end token would start a new document."""
-    from transformers import PreTrainedTokenizerFast
-
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.post_processor = processors.TemplateProcessing("$A")
-    roles = {f"{role}_token": getattr(tokenizer, f"{role}_token") for role in ("pad", "unk", "mask")}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=tokenizer.eos_token or tokenizer.sep_token, **roles
-    )
+    return for_prompts(tokenizer, keep_start=False) if causal else tokenizer
 
 
 def _check_vocab_size(vocab_size: int, minimum: int) -> None:
@@ -102,22 +120,55 @@ def _train_bpe(sample: Callable[[], Iterator[str]], vocab_size: int, extra: list
     from transformers import PreTrainedTokenizerFast
 
     special = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
-    _check_vocab_size(vocab_size, 256 + len(special) + len(extra))
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        min_frequency=2,
-        special_tokens=[*special.values(), *extra],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(sample(), trainer)
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend = _learn_merges(sample(), vocab_size, splitter, [*special.values(), *extra])
     backend.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
     tokens: dict[str, Any] = {f"{role}_token": token for role, token in special.items()}
     tokens["mask_token"] = AddedToken("<mask>", lstrip=True, special=True)  # It hides a word and its space.
     return PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=extra, **tokens)
+
+
+def _train_causal_bpe(
+    sample: Callable[[], Iterator[str]], vocab_size: int, extra: list[str]
+) -> "PreTrainedTokenizerBase":
+    """With no normalizer and no unknown token, every text decodes to itself."""
+    from transformers import PreTrainedTokenizerFast
+
+    end, pad, extra = "<|endoftext|>", "<|pad|>", ["<|im_start|>", END_OF_TURN, *extra]
+    words = pre_tokenizers.Split(Regex(CAUSAL_WORDS), "isolated")
+    splitter = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    backend = _learn_merges(sample(), vocab_size, splitter, [end, pad, *extra], _CHAT_MARKUP)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token=end,
+        pad_token=pad,
+        extra_special_tokens=extra,
+        chat_template=_CHAT_TEMPLATE,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _learn_merges(
+    texts: Iterator[str],
+    vocab_size: int,
+    splitter: pre_tokenizers.PreTokenizer,
+    special: list[str],
+    ordinary: Sequence[str] = (),
+) -> Tokenizer:
+    """A byte BPE. Its `ordinary` added tokens occur in text, and stay when special ones are skipped in decoding."""
+    _check_vocab_size(vocab_size, 256 + len(special) + len(ordinary))
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = splitter, decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size - len(ordinary),
+        min_frequency=2,
+        special_tokens=special,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.add_tokens(list(ordinary))
+    return backend
 
 
 def _train_wordpiece(

@@ -4,8 +4,8 @@ import functools
 import json
 import re
 import weakref
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, pairwise
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -110,6 +110,20 @@ class Vocabulary:
             return found
 
         return [pieces(index, token) for index, token in enumerate(self.tokens[size:], size)]
+
+    def in_older_tokens(self, rows: Iterable[np.ndarray], older: "Vocabulary") -> Iterator[list[int]]:
+        """Each row as `older`, which has our first tokens, would have encoded its text."""
+        size, pieces = len(older), self.older_pieces(len(older))
+        for row in rows:
+            result: list[int] = []
+            for is_special, group in groupby(row.tolist(), self.special.__getitem__):
+                ids = list(group)
+                if not is_special and any(index >= size and index in self._added for index in ids):
+                    # Such a token has also cut the words beside it.
+                    result += older.encode([self.backend.decode(ids).strip("\ufffd")])[0].tolist()
+                else:
+                    result += chain.from_iterable([index] if index < size else pieces[index - size] for index in ids)
+            yield result
 
     def _backend_before(self, size: int) -> Tokenizer:
         """The tokenizer as it was when it had `size` tokens."""

@@ -1,46 +1,71 @@
-"""Check, before the first step, that a model keeps the documents of a row apart."""
+"""Check, before the first step, that no token sees what it must not: a later token, or another document."""
+
+import logging
 
 import torch
 
 from ...collators.causal import DataCollatorForCausalLM
 from ...device_batch import DeviceBatch
 from ...errors import InputError
-from ...modeling.facts import bare_model
+from ...interfaces import Batch
+from ...modeling.facts import bare_model, class_name, config_of
 from ...modeling.inputs import model_inputs
 from ...modeling.probing import probing
 from ...modeling.tensors import reshard
+
+logger = logging.getLogger(__name__)
 
 # Two rows, because FlashAttention treats a single row in its own way. Each has two documents.
 _POSITIONS = [[0, 1, 2, 0, 1, 2], [0, 1, 2, 3, 0, 1]]
 
 
-def check_isolation(model: torch.nn.Module, collator: object, device: torch.device) -> None:
-    """If the collator isolates documents, refuse a model in which one document changes the logits of the next.
+def check_causality(model: torch.nn.Module, collator: object, device: torch.device, is_resumed: bool) -> None:
+    """Refuse to teach next tokens to a model that can see them. A run that has begun gets a warning.
 
     `model` may be wrapped or sharded, and must be ready to run on `device`. Every rank must call this.
     """
+    config, name = config_of(bare_model(model)), class_name(bare_model(model))
+    if not isinstance(collator, DataCollatorForCausalLM) or config is None:
+        return
+    is_later = (torch.arange(6) >= 3).expand(2, 6)
+    if _leaks(model, collator, is_later, {"attention_mask": torch.ones(2, 6, dtype=torch.int64)}, device):
+        switch = "is_decoder" if hasattr(config, "is_decoder") else "is_causal"
+        fix = f"Try --config_overrides {switch}=true, or use" if getattr(config, switch, None) is False else "Use"
+        message = f"{name} lets a token see later ones, so its loss on the next token would mean nothing."
+        if not is_resumed:
+            raise InputError(f"{message} {fix} a causal model. For an encoder, use recipes/mlm.py.")
+        logger.warning(message)
+
+
+def check_isolation(model: torch.nn.Module, collator: object, device: torch.device) -> None:
+    """If the collator isolates documents, refuse a model in which one document changes the logits of the next."""
     if not isinstance(collator, DataCollatorForCausalLM) or not collator.isolate_documents:
         return
     positions = torch.tensor(_POSITIONS)
-    is_first = positions == torch.arange(positions.shape[1])
-    ordinary = torch.tensor(collator.vocabulary.ordinary, dtype=torch.int64)
-    ids, others = ordinary[torch.linspace(0, len(ordinary) - 1, 2 * positions.numel()).long()].view(2, *positions.shape)
-    with probing(model, device, training=False), torch.no_grad():
-        before = _logits(model, ids, positions, device)[~is_first]
-        after = _logits(model, torch.where(is_first, others, ids), positions, device)[~is_first]
-    reshard(model)
-
-    # Both passes have the same shapes, so they round alike, except where a mixture of experts regroups the tokens.
-    is_exact = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-    is_exact &= all(parameter.dtype == torch.float32 for parameter in model.parameters())
-    if (after - before).norm() > (1e-4 if is_exact else 1e-2) * (before - before.mean()).norm():
+    if _leaks(model, collator, positions == torch.arange(positions.shape[1]), {"position_ids": positions}, device):
         raise InputError(
             f"{type(bare_model(model)).__name__} lets attention cross the edges of documents, whatever position_ids "
             "says. Train it without isolate_documents."
         )
 
 
-def _logits(model: torch.nn.Module, ids: torch.Tensor, positions: torch.Tensor, device: torch.device) -> torch.Tensor:
-    batch = DeviceBatch.from_host({"input_ids": ids, "position_ids": positions, "labels": ids}, device)
-    inputs = model_inputs(bare_model(model), model, batch, causal=True)
+def _leaks(
+    model: torch.nn.Module, collator: DataCollatorForCausalLM, changed: torch.Tensor, rest: Batch, device: torch.device
+) -> bool:
+    """Whether other tokens at the `changed` places move the logits anywhere else."""
+    ordinary = torch.tensor(collator.vocabulary.ordinary, dtype=torch.int64)
+    ids, others = ordinary[torch.linspace(0, len(ordinary) - 1, 2 * changed.numel()).long()].view(2, *changed.shape)
+    with probing(model, device, training=False), torch.no_grad():
+        rows = ids, torch.where(changed, others, ids)
+        before, after = (_logits(model, {"input_ids": one, "labels": one, **rest}, device)[~changed] for one in rows)
+    reshard(model)
+
+    # Both passes have the same shapes, so they round alike, except where a mixture of experts regroups the tokens.
+    is_exact = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    is_exact &= all(parameter.dtype == torch.float32 for parameter in model.parameters())
+    return bool((after - before).norm() > (1e-4 if is_exact else 1e-2) * (before - before.mean()).norm())
+
+
+def _logits(model: torch.nn.Module, batch: Batch, device: torch.device) -> torch.Tensor:
+    inputs = model_inputs(bare_model(model), model, DeviceBatch.from_host(batch, device), causal=True)
     return model(**inputs)["logits"].float().cpu()

@@ -1,0 +1,110 @@
+"""Merge an adapter into its base model. It may be a checkpoint of ours, or any folder that `peft` has written."""
+
+import copy
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from ..errors import InputError, first_line
+from ..modeling.facts import class_name, config_parts
+from ..modeling.lora import ADAPTER_CONFIG, import_peft
+from ..modeling.tensors import replace_tensor, tied_groups
+from ..modeling.vocabulary import add_rows, resize, vocab_size
+from ..storage import read_json
+from ..text.tokenization.tokenizers import load_tokenizer
+from ..text.tokenization.vocabulary import Vocabulary
+from .manifest import SETTINGS, read_settings
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+PEFT_PREFIX = "base_model.model."
+
+
+def adapter_folder(name: str) -> Path | None:
+    """Where the adapter is that `name` stands for, or None if it is no adapter. One on the Hub is downloaded."""
+    if Path(name).exists():
+        return Path(name) if Path(name, ADAPTER_CONFIG).exists() else None
+    try:
+        is_adapter = find_adapter_config_file(name) is not None
+    except (OSError, ValueError):  # Loading it will say what is wrong.
+        return None
+    return Path(snapshot_download(name, ignore_patterns=["*/*", "*.gguf", "*.pt"])) if is_adapter else None
+
+
+def base_of(adapter: Path) -> str:
+    """An adapter of ours names a local base model only by the last part of its path. Its run has the rest."""
+    name = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not name:
+        raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Set its base_model_name_or_path.")
+    path = read_settings(adapter.absolute().parent / SETTINGS).get("model_name_or_path")
+    return path if path and Path(path).resolve().name == name else name
+
+
+def fit_vocabulary(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor], size: int | None) -> None:
+    """Give the base model the vocabulary that the adapter was trained with. `size` is its config's, if it has one."""
+    rows = _settings(folder).to_dict().get("trainable_token_indices") or []
+    ids = [index for own in (rows.values() if isinstance(rows, dict) else [rows]) for index in own]
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    names = "|".join(re.escape(name) for name, module in model.named_modules() if module in tables)
+    whole = re.compile(rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$")
+    stored = next((len(tensor) for name, tensor in tensors.items() if whole.search(name)), None)
+    wanted = size or stored or max(vocab_size(model.config), *(index + 1 for index in ids), 0)
+    if wanted != vocab_size(model.config):
+        resize(model, wanted)
+    if size and ids and (folder / "tokenizer.json").exists():  # For the tables that do not train, such as buffers.
+        add_rows(model, Vocabulary(load_tokenizer(str(folder))), min(ids))
+
+
+def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """Change `model` in place. Returns the names of the `tensors` that it has no place for, such as a task's head."""
+    peft, settings = import_peft(), _settings(folder)
+    if settings.is_prompt_learning:
+        raise InputError(f"{folder} holds a learnt prompt, which cannot become weights. Start from its base model.")
+    settings.base_model_name_or_path = settings.task_type = None
+    tied = [names for names, _ in tied_groups(model) if len(names) > 1]
+    flags = [(part, copy.copy(getattr(part, "tie_word_embeddings", None))) for part in config_parts(model.config)]
+    try:
+        wrapped = peft.get_peft_model(model, settings)
+        report = peft.set_peft_model_state_dict(wrapped, dict(tensors))
+        loaded = {
+            id(one) for name, one in wrapped.state_dict(keep_vars=True).items() if name not in report.missing_keys
+        }
+        absent = (name for name, one in wrapped.named_parameters() if ".default" in name and id(one) not in loaded)
+        if name := next(absent, None):
+            raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
+        for names, tensor in tied_groups(wrapped):  # An adapter of one layer must not change those tied to it.
+            for name in names[1:] if any(".base_layer." in name for name in names) else ():
+                replace_tensor(wrapped, name, copy.deepcopy(tensor))
+        wrapped.merge_and_unload()
+    except (ValueError, RuntimeError, KeyError, AttributeError, NotImplementedError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"The adapter in {folder} does not fit {class_name(model)}: {reason} Check that {base_of(folder)} is "
+            "the model that it was trained on, or merge it with peft first."
+        ) from error
+    own = model.state_dict(keep_vars=True)
+    still_tied = all(torch.equal(own[names[0]], own[name]) for names in tied for name in names[1:])
+    for names in tied if still_tied else ():
+        for name in names[1:]:
+            replace_tensor(model, name, own[names[0]])
+    for part, was_tied in flags:
+        if tied and was_tied:
+            part.tie_word_embeddings = still_tied
+    model.requires_grad_()
+    return {name.replace(".default", "") for name in report.unexpected_keys}
+
+
+def _settings(folder: Path) -> "PeftConfig":
+    try:
+        return import_peft().PeftConfig.from_pretrained(str(folder))
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Cannot read {folder / ADAPTER_CONFIG}: {first_line(error)} Save the adapter again."
+        ) from error

@@ -1,0 +1,63 @@
+"""`hf-pretrain export`."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ..checkpointing.pretrained import load_config
+from ..errors import InputError, first_line
+from ..export.folder import write_folder
+from ..export.sources import Source, check_together
+from ..export.stock_model import StockModel
+from ..storage import atomic, explain_write_errors, locked
+
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def run(args: argparse.Namespace) -> None:
+    transformers.utils.logging.disable_progress_bar()
+    output, is_gguf = Path(args.output).expanduser().resolve(), args.format == "gguf"
+    if output.suffix == ".gguf" and not is_gguf:
+        raise InputError(f"{args.output} would be a folder of safetensors. Add --format gguf, or choose another name.")
+    if is_gguf and importlib.util.find_spec("gguf") is None:
+        raise InputError("--format gguf needs the gguf package. Install it: pip install gguf.")
+    target = output / "model.gguf" if is_gguf and output.suffix != ".gguf" else output
+    _check_free(target)
+    try:
+        sources = [Source.named(name) for name in args.sources]
+        check_together(sources, args.trust_remote_code)
+        if is_gguf:
+            from ..export.gguf_file import check_architecture, write_gguf
+
+            check_architecture(load_config(str(sources[0].folder), args.trust_remote_code, args.model_name_or_path))
+        dtype = getattr(torch, _SHORT_NAMES.get(args.dtype, args.dtype)) if args.dtype else None
+        model = StockModel.of(sources, dtype, args.model_name_or_path, args.trust_remote_code)
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        advice = "Name a run's output_dir, or one of its checkpoints."
+        raise InputError(f"Cannot read {', '.join(args.sources)}: {first_line(error)} {advice}") from error
+
+    lock = target.with_name(f".{target.name}.lock")
+    with explain_write_errors(target.parent, "Nothing was written."):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with locked(lock, f"Another export is writing {target}. Choose another --output."):
+            try:
+                with atomic(target) as draft:
+                    write_gguf(model, draft, output.stem) if is_gguf else write_folder(model, sources, draft)
+                    _check_free(target)
+            finally:
+                lock.unlink()
+    mean = f", the mean of {len(sources)}" * (len(sources) > 1)
+    size = sum(path.stat().st_size for path in [target, *target.rglob("*")] if path.is_file())
+    shown = Path(args.output, "model.gguf") if target != output else args.output
+    print(f"{shown}: a {type(model.empty).__name__}{mean}, {size / 1e6:,.1f} MB.")
+
+
+def _check_free(target: Path) -> None:
+    if target.exists() and not (target.is_dir() and target.suffix != ".gguf" and not any(target.iterdir())):
+        raise InputError(f"{target} exists already, and an export replaces nothing. Choose another --output.")

@@ -1,0 +1,1 @@
+"""`hf-pretrain export`: a model that is ready to serve, from any checkpoint."""

@@ -1,0 +1,121 @@
+"""Find what each SOURCE of an export stands for, and check that several belong together."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from ..checkpointing.adapters import adapter_folder
+from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.identity import config_differences
+from ..checkpointing.manifest import MANIFEST, SETTINGS, DamagedCheckpoint, read_settings
+from ..checkpointing.metadata import Origin
+from ..checkpointing.pretrained import tokenizer_source
+from ..checkpointing.resume import newest_checkpoint
+from ..errors import InputError
+from ..interfaces import Json
+from ..modeling.lora import ADAPTER_CONFIG
+from ..storage import read_json
+from ..text.tokenization.tokenizers import load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_FREE_LORA_FIELDS = ("base_model_name_or_path", "inference_mode", "lora_dropout", "peft_version")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    folder: Path  # It has the weights: a checkpoint, a finished run, a saved model or an adapter.
+    checkpoint: Checkpoint | None  # What is known of its run. For a finished run, that is its last checkpoint.
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """A run's folder stands for its final model, or for its newest checkpoint if it is unfinished."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            raise InputError(f"{name} is not a folder. Name a run's output_dir, or one of its checkpoints.")
+        try:
+            if (folder / MANIFEST).exists():
+                return cls(folder, Checkpoint.open(folder))
+        except DamagedCheckpoint as damage:
+            raise InputError(f"{name} is not a valid checkpoint: {damage}. Name another.") from None
+        has_model = (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists()
+        status = read_settings(folder / "status.json").get("status", "finished")
+        newest = newest_checkpoint(folder)
+        if newest and (not has_model or status != "finished"):
+            logger.info("The run in %s is unfinished. Exporting its %s.", name, newest.path.name)
+            return cls(newest.path, newest)
+        if not has_model:
+            raise InputError(f"{name} holds no model and no valid checkpoint. Name a run's output_dir.")
+        return cls(folder, newest)
+
+    @property
+    def is_adapter(self) -> bool:
+        return adapter_folder(str(self.folder)) is not None
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.path == self.folder
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.checkpoint.metadata.origin if self.checkpoint else None
+
+    @property
+    def start(self) -> str | None:
+        """The model that its run began from. Of a local folder, only the run's `settings.json` has the path."""
+        run = self.folder.absolute().parent if self.is_checkpoint else self.folder
+        path, name = read_settings(run / SETTINGS).get("model_name_or_path"), self.origin and self.origin.name
+        return path if path and name in (None, path, Path(path).resolve().name) else name or None
+
+
+def check_together(sources: Sequence[Source], trust_remote_code: bool) -> None:
+    """Only weights that grew from the same ones have a useful mean."""
+    for one, other in itertools.combinations(sources, 2):
+        if one.folder.samefile(other.folder):
+            raise InputError(f"{other.folder} is named twice, so it would count double in the mean. Name it once.")
+    first, *others = sources
+    for other in others:
+        if difference := _difference(first, other, trust_remote_code):
+            raise InputError(
+                f"{first.folder} and {other.folder} do not belong together: {difference}. Name checkpoints of one run, "
+                "or of runs that continue one model."
+            )
+    if others and (unknown := [source for source in sources if source.origin is None]):
+        logger.warning("%s does not record its run. The mean is useful only if all began alike.", unknown[0].folder)
+
+
+def _difference(one: Source, other: Source, trust_remote_code: bool) -> str | None:
+    if one.is_adapter != other.is_adapter:
+        return "one is an adapter, and the other a whole model"
+    for name in ("config.json", ADAPTER_CONFIG):
+        if changes := config_differences(_config(one.folder / name), _config(other.folder / name)):
+            return changes[0]
+    tokenizers = (load_tokenizer(tokenizer_source(str(source.folder)), trust_remote_code) for source in (one, other))
+    if next(tokenizers).get_vocab() != next(tokenizers).get_vocab():
+        return "their tokenizers differ"
+    if not (one.origin and other.origin and one.checkpoint and other.checkpoint):
+        return None
+    if one.origin.name or other.origin.name:
+        compared = "weights" if one.origin.weights and other.origin.weights else "name"
+        is_same = getattr(one.origin, compared) == getattr(other.origin, compared)
+        return None if is_same else "they began from different weights"
+    # Two runs from fresh weights drift apart even if they share a seed. One run may change its settings on the way.
+    in_one_folder = one.checkpoint.path.parent.samefile(other.checkpoint.path.parent)
+    runs = [_run_of(checkpoint, in_one_folder) for checkpoint in (one.checkpoint, other.checkpoint)]
+    return next((f"they are of two runs, whose {key} differs" for key in runs[0] if runs[0][key] != runs[1][key]), None)
+
+
+def _config(path: Path) -> Json:
+    values = read_json(path) if path.exists() else {}
+    lists = {key: sorted(value) for key, value in values.items() if key.endswith("modules") and isinstance(value, list)}
+    return {key: value for key, value in (values | lists).items() if key not in _FREE_LORA_FIELDS}
+
+
+def _run_of(checkpoint: Checkpoint, seed_only: bool) -> Json:
+    settings, data = checkpoint.metadata.settings, checkpoint.position and checkpoint.position.fingerprint
+    return {"seed": settings.get("seed")} | (
+        {} if seed_only else {"learning rate": settings.get("learning_rate"), "data": data}
+    )

@@ -1,0 +1,29 @@
+"""Frozen weights in 4 bits, as QLoRA keeps them (Dettmers et al., 2023)."""
+
+import importlib.util
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+
+from ..errors import InputError
+
+NF4_BYTES = 4.127 / 8  # For each weight, with its share of the scales.
+
+
+def four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """NormalFloat4, with quantized scales. `dtype` is the one to compute in."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("--load_in_4bit needs the bitsandbytes package. Install it: pip install bitsandbytes.")
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def quantization_of(config: PreTrainedConfig | None) -> dict[str, object]:
+    """The settings that a model is quantized with. Empty if it is not."""
+    settings = getattr(config, "quantization_config", None) or {}
+    return dict(settings) if isinstance(settings, dict) else settings.to_dict()
+
+
+def uses_bitsandbytes(config: PreTrainedConfig | None) -> bool:
+    return any(quantization_of(config).get(f"load_in_{bits}bit") for bits in (4, 8))

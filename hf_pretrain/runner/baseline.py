@@ -1,0 +1,116 @@
+"""The "before" of a run from trained weights: the published model, with its own tokenizer, on the held-out text.
+
+Usually that is the evaluation at step 0. But new tokens, 4 bits or a changed config make the model worse before it
+trains, which would flatter the run. Then the published model is loaded once more, and measured apart.
+
+A checkpoint's `baseline` has `rows`, a digest of the held-out rows, and `results` if they were measured apart.
+"""
+
+import gc
+import logging
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import psutil
+import torch
+from accelerate.utils import patch_environment
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..checkpointing.pretrained import load_config, load_pretrained
+from ..collators.causal import DataCollatorForCausalLM
+from ..compat.deepspeed import without_zero3_init
+from ..data.held_out.rows import HeldOutStream
+from ..data.sampling.stream import SampleStream
+from ..distributed.topology import Topology
+from ..errors import InputError
+from ..evaluation.evaluation import Evaluation
+from ..evaluation.held_out_loss import held_out_loss
+from ..interfaces import CollateFn, Json
+from ..loss.computer import LossComputer
+from ..modeling.token_ids import ids_of
+from ..storage import digest
+from ..text.tokenization.vocabulary import Vocabulary
+from ..training.checks.setup import check_model
+from .model import ModelBuilder
+
+logger = logging.getLogger(__name__)
+
+_USABLE = 0.7  # Of a GPU's free memory. Weights beyond that stay on the host.
+
+
+def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: CollateFn, held_out: SampleStream) -> Json:
+    """`grew` says that the run has added tokens. Every rank must call this."""
+    args, parts = builder.args, held_out.parts if isinstance(held_out, HeldOutStream) else {"": held_out}
+    rows = digest({name: [len(part), part.fingerprint()] for name, part in parts.items()}, _pooled(held_out))
+    if stored.get("rows") == rows:
+        return stored
+    if not (grew or args.load_in_4bit or args.config_overrides or stored):
+        return {"rows": rows}
+    own = builder.own_tokenizer() if grew else builder.tokenizer
+    if own is None or (grew and not isinstance(collator, DataCollatorForCausalLM)):
+        logger.info("The results will have no 'before': with other tokens, this objective's loss cannot be compared.")
+        return {"rows": rows, "results": {}}
+    logger.info("Evaluating %s as it was published.", args.model_name_or_path)
+    devices = [args.device] if args.device.type == "cuda" else []
+    with torch.random.fork_rng(devices):
+        results = _measure(builder, own, collator, held_out)
+    gc.collect()
+    torch.cuda.empty_cache()
+    kept = {f"eval_{name}": value for name, value in results.items() if not grew or name.endswith("bits_per_byte")}
+    return {"rows": rows, "results": kept}
+
+
+def _measure(
+    builder: ModelBuilder, own: PreTrainedTokenizerBase, collator: CollateFn, held_out: SampleStream
+) -> dict[str, float]:
+    args, model, batch = builder.args, _published(builder), builder.args.eval_batch_size
+    if isinstance(collator, DataCollatorForCausalLM):
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or args.max_length
+        longest = min(positions, own.model_max_length)
+        parts = held_out.parts if isinstance(held_out, HeldOutStream) else {"": held_out}
+        rows = {name: list(_own_rows(part, collator, Vocabulary.of(own), longest)) for name, part in parts.items()}
+        held_out = HeldOutStream(rows, max(map(len, rows.values())), _pooled(held_out))
+        width = max(len(row["input_ids"]) for part in rows.values() for row in part)
+        batch = max(batch * args.max_length // width, 1)
+        collator = DataCollatorForCausalLM(own, max(width, 4), collator.isolate_documents)
+    else:
+        try:
+            check_model(model, collator, rows_fill=True)
+        except InputError as error:
+            logger.info("The results will have no 'before', since the published model cannot read the rows: %s", error)
+            return {}
+    is_offloaded = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+    computer = LossComputer(model, args.chunked_loss and not is_offloaded, collator)
+    computer.fuses = False
+    with torch.autocast(args.device.type, builder.compute_dtype, enabled=builder.compute_dtype != torch.float32):
+        computer.check_head(args.device)
+        where = Topology.of(args), args.device, batch
+        return Evaluation(computer, collator, held_out, *where, lambda: None, lambda: None).run([held_out_loss])
+
+
+def _published(builder: ModelBuilder) -> PreTrainedModel:
+    args, name = builder.args, str(builder.args.model_name_or_path)
+    config, options = load_config(name, args.trust_remote_code), builder.options() | {"dtype": builder.compute_dtype}
+    if args.device.type == "cuda":
+        room = {args.device.index or 0: int(_USABLE * torch.cuda.mem_get_info(args.device)[0])}
+        options |= {"device_map": "auto", "max_memory": room | {"cpu": psutil.virtual_memory().total}}
+    with without_zero3_init(), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+        model = load_pretrained(builder.loader(config), name, config, options).model
+    is_placed = hasattr(model, "hf_device_map") or model.device.type == args.device.type
+    return model if is_placed else model.to(args.device)
+
+
+def _own_rows(part: SampleStream, collator: DataCollatorForCausalLM, own: Vocabulary, longest: int) -> Iterator[Json]:
+    """The same text in the published tokens. A row that is then too long for the model is cut, and no token is lost."""
+    rows = [cast(Mapping[str, object], row) for row in part.__getitems__(range(len(part)))]
+    ids = [collator([row])["input_ids"][0].numpy() for row in rows]
+    start = ids_of(collator).start
+    for row in collator.vocabulary.in_older_tokens(map(collator.trim, ids), own):
+        first = [start] if row[0] == start and longest > 2 else []
+        text, step = row[len(first) :], longest - max(len(first), 1)
+        for at in range(0, len(text) - (not first), step):
+            yield {"input_ids": first + text[at : at + longest - len(first)]}
+
+
+def _pooled(held_out: SampleStream) -> list[str]:
+    return held_out.pooled if isinstance(held_out, HeldOutStream) else [""]
