@@ -1,6 +1,5 @@
 """Merge an adapter into its base model. It may be a checkpoint of ours, or any folder that `peft` has written."""
 
-import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +11,8 @@ from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from ..errors import InputError, first_line
-from ..modeling.facts import class_name, config_parts
-from ..modeling.lora import ADAPTER_CONFIG, import_peft
-from ..modeling.tensors import replace_tensor, tied_groups
+from ..modeling.facts import class_name
+from ..modeling.lora import ADAPTER_CONFIG, import_peft, merging
 from ..modeling.vocabulary import add_rows, resize, vocab_size
 from ..storage import read_json
 from ..text.tokenization.tokenizers import load_tokenizer
@@ -68,35 +66,20 @@ def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, to
     if settings.is_prompt_learning:
         raise InputError(f"{folder} holds a learnt prompt, which cannot become weights. Start from its base model.")
     settings.base_model_name_or_path = settings.task_type = None
-    tied = [names for names, _ in tied_groups(model) if len(names) > 1]
-    flags = [(part, copy.copy(getattr(part, "tie_word_embeddings", None))) for part in config_parts(model.config)]
     try:
-        wrapped = peft.get_peft_model(model, settings)
-        report = peft.set_peft_model_state_dict(wrapped, dict(tensors))
-        loaded = {
-            id(one) for name, one in wrapped.state_dict(keep_vars=True).items() if name not in report.missing_keys
-        }
-        absent = (name for name, one in wrapped.named_parameters() if ".default" in name and id(one) not in loaded)
-        if name := next(absent, None):
-            raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
-        for names, tensor in tied_groups(wrapped):  # An adapter of one layer must not change those tied to it.
-            for name in names[1:] if any(".base_layer." in name for name in names) else ():
-                replace_tensor(wrapped, name, copy.deepcopy(tensor))
-        wrapped.merge_and_unload()
+        with merging(model, settings) as wrapped:
+            report = peft.set_peft_model_state_dict(wrapped, dict(tensors))
+            missing, own = set(report.missing_keys), wrapped.state_dict(keep_vars=True)
+            loaded = {id(tensor) for name, tensor in own.items() if name not in missing}
+            absent = (name for name, one in wrapped.named_parameters() if ".default" in name and id(one) not in loaded)
+            if name := next(absent, None):
+                raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
     except (ValueError, RuntimeError, KeyError, AttributeError, NotImplementedError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(
             f"The adapter in {folder} does not fit {class_name(model)}: {reason} Check that {base_of(folder)} is "
             "the model that it was trained on, or merge it with peft first."
         ) from error
-    own = model.state_dict(keep_vars=True)
-    still_tied = all(torch.equal(own[names[0]], own[name]) for names in tied for name in names[1:])
-    for names in tied if still_tied else ():
-        for name in names[1:]:
-            replace_tensor(model, name, own[names[0]])
-    for part, was_tied in flags:
-        if tied and was_tied:
-            part.tie_word_embeddings = still_tied
     model.requires_grad_()
     return {name.replace(".default", "") for name in report.unexpected_keys}
 

@@ -80,7 +80,7 @@ class StockModel:
             tensors = {name: self._cast(name, self._readers[name]()) for name in names}
             for name, tensor in (as_published(self.empty, tensors) if in_memory else tensors).items():
                 given.add(name)
-                yield name, tensor.contiguous()
+                yield name, tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor.contiguous()
         if self.carried and with_carried:
             grown = Vocabulary.of(self.tokenizer) if self.known_tokens < len(self.tokenizer) else None
             for name, tensor in self.carried.grown_tensors(vocab_size(self.empty.config), grown, self.known_tokens):

@@ -1,8 +1,10 @@
 """LoRA with `peft`: add adapters and the rows of new tokens, save them alone, or merge them into a stock model."""
 
+import contextlib
 import copy
 import os
-from collections.abc import Collection, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -16,12 +18,12 @@ from transformers.pytorch_utils import Conv1D
 from ..compat.deepspeed import full_shape, without_zero3_init
 from ..errors import InputError
 from ..storage import atomic
-from .facts import class_name, is_causal, is_multimodal, original_class, without_adapters
-from .tensors import tied_groups
+from .facts import class_name, config_parts, is_causal, is_multimodal, original_class, without_adapters
+from .tensors import replace_tensor, tied_groups
 from .vocabulary import token_tables
 
 if TYPE_CHECKING:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -205,6 +207,27 @@ def merged_copy(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> Pre
     dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
     settings = copy.deepcopy(wrapper.active_peft_config)
     settings.base_model_name_or_path = None
-    twin = import_peft().get_peft_model(plain.to(dtype), settings, wrapper.active_adapter)
-    twin.load_state_dict(weights)
-    return twin.merge_and_unload()
+    with merging(plain.to(dtype), settings, wrapper.active_adapter) as twin:
+        twin.load_state_dict(weights)
+    return plain
+
+
+@contextlib.contextmanager
+def merging(model: PreTrainedModel, settings: "PeftConfig", name: str = "default") -> Iterator["PeftModel"]:
+    """Wrap `model`, for the block to load an adapter. That is then merged in place. Weights stay tied if they can."""
+    tied = [names for names, _ in tied_groups(model) if len(names) > 1]
+    tying = [part for part in config_parts(model.config) if getattr(part, "tie_word_embeddings", False)]
+    wrapped = import_peft().get_peft_model(model, settings, name)
+    yield wrapped
+    for names, tensor in tied_groups(wrapped):  # An adapter of one layer must not change those that are tied to it.
+        for other in names[1:] if any(".base_layer." in one for one in names) else ():
+            replace_tensor(wrapped, other, copy.deepcopy(tensor))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it unties the weights.
+        wrapped.merge_and_unload()
+    own = model.state_dict(keep_vars=True)
+    are_equal = all(torch.equal(own[names[0]], own[other]) for names in tied for other in names[1:])
+    for names in tied if are_equal else ():
+        for other in names[1:]:
+            replace_tensor(model, other, own[names[0]])
+    for part in tying:
+        part.tie_word_embeddings = are_equal

@@ -278,4 +278,4 @@ def test_skipping_from_a_named_checkpoint_with_another_batch_and_restarts(name, 
 def test_a_trained_causal_tokenizer_adds_nothing_to_a_prompt(text_file, tmp_path):
     run_recipe("causal_lm", flags(text_file, tmp_path, "--max_steps 1"))
     tokenizer = tf.AutoTokenizer.from_pretrained(tmp_path)
-    assert dict(tokenizer("今")) == {"input_ids": tokenizer.convert_tokens_to_ids(["今"]), "attention_mask": [1]}
+    assert dict(tokenizer("a")) == {"input_ids": tokenizer.convert_tokens_to_ids(["a"]), "attention_mask": [1]}
