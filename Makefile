@@ -7,7 +7,7 @@ GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_l
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test cluster mock-gpu gpu stress bench roofline docs
+.PHONY: demo test cluster mock-gpu gpu stress bench roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
@@ -45,6 +45,9 @@ bench: .venv/.ready  ## make bench TEXT=corpus.jsonl
 roofline: .venv-cuda/.ready  ## Estimate a step on a mock H100: make roofline TEXT=corpus.jsonl
 	$(ON_MOCK) -m benchmarks.roofline $(or $(TEXT),$(error Name a text file: make roofline TEXT=corpus.jsonl)) $(ARGS)
 
+lora-memory: .venv-cuda/.ready  ## Estimate the memory of LoRA and QLoRA on a 7B Llama, on the mock.
+	$(ON_MOCK) -m benchmarks.lora
+
 docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md from the arguments.
 	$(BIN)/python -m scripts.generate_docs
 
@@ -60,5 +63,5 @@ docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md 
 .venv-cuda/.ready: pyproject.toml
 	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet --no-compile $(CUDA_TORCH) 'nvidia-cuda-crt==13.0.*' \
-		pytest pytest-xdist hypothesis scipy --editable '.[peft]'
+		pytest pytest-xdist hypothesis scipy --editable '.[qlora]'
 	touch $@

@@ -12,7 +12,7 @@ from transformers.utils import find_adapter_config_file
 
 from ..errors import InputError, first_line
 from ..modeling.facts import class_name
-from ..modeling.lora import ADAPTER_CONFIG, import_peft, merging
+from ..modeling.lora import ADAPTER_CONFIG, adapter_tensors, import_peft, merging
 from ..modeling.vocabulary import add_rows, resize, vocab_size
 from ..storage import read_json
 from ..text.tokenization.tokenizers import load_tokenizer
@@ -20,7 +20,7 @@ from ..text.tokenization.vocabulary import Vocabulary
 from .manifest import SETTINGS, read_settings
 
 if TYPE_CHECKING:
-    from peft import PeftConfig
+    from peft import PeftConfig, PeftModel
 
 PEFT_PREFIX = "base_model.model."
 
@@ -62,18 +62,13 @@ def fit_vocabulary(model: PreTrainedModel, folder: Path, tensors: Mapping[str, t
 
 def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
     """Change `model` in place. Returns the names of the `tensors` that it has no place for, such as a task's head."""
-    peft, settings = import_peft(), _settings(folder)
+    settings = _settings(folder)
     if settings.is_prompt_learning:
         raise InputError(f"{folder} holds a learnt prompt, which cannot become weights. Start from its base model.")
     settings.base_model_name_or_path = settings.task_type = None
     try:
         with merging(model, settings) as wrapped:
-            report = peft.set_peft_model_state_dict(wrapped, dict(tensors))
-            missing, own = set(report.missing_keys), wrapped.state_dict(keep_vars=True)
-            loaded = {id(tensor) for name, tensor in own.items() if name not in missing}
-            absent = (name for name, one in wrapped.named_parameters() if ".default" in name and id(one) not in loaded)
-            if name := next(absent, None):
-                raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
+            unexpected = _load(wrapped, tensors)
     except (ValueError, RuntimeError, KeyError, AttributeError, NotImplementedError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(
@@ -81,7 +76,23 @@ def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, to
             "the model that it was trained on, or merge it with peft first."
         ) from error
     model.requires_grad_()
-    return {name.replace(".default", "") for name in report.unexpected_keys}
+    return unexpected
+
+
+@torch.no_grad()
+def _load(wrapped: "PeftModel", tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """Returns the names that were not loaded. `peft` converts those of older models, but garbles a few current ones."""
+    state = wrapped.state_dict(keep_vars=True)
+    own, unexpected = state | adapter_tensors(wrapped), []
+    if all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
+        loaded = {own[name].copy_(tensor) for name, tensor in tensors.items()}
+    else:
+        missing, unexpected = import_peft().set_peft_model_state_dict(wrapped, dict(tensors))
+        loaded = {state[name] for name in state.keys() - missing}
+    for name, parameter in wrapped.named_parameters():
+        if ".default" in name and parameter not in loaded:
+            raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
+    return {name.replace(".default", "") for name in unexpected}
 
 
 def _settings(folder: Path) -> "PeftConfig":

@@ -129,7 +129,9 @@ class Carried:
     def _add_tensors(self, stored: dict[str, Reader], published: PreTrainedModel, config: PreTrainedConfig) -> None:
         had, has = loaded_as(published, stored), loaded_as(skeleton(type(published), config), stored)
         prefix = f"{published.base_model_prefix}."
-        is_bare = bool(has) and all(new.startswith(prefix) and not name.startswith(prefix) for name, new in has.items())
+        is_bare = bool(has) and all(
+            new[0].startswith(prefix) and not name.startswith(prefix) for name, new in has.items()
+        )
         computed = tuple(".".join(name.split(".")[-2:]) for name, _ in published.named_buffers())
         for name in stored.keys() - has.keys():
             if name in had:

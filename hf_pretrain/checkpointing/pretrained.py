@@ -80,8 +80,7 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
         base = load_base(loader, base_of(adapter), config, options)
         return apply_adapters(base, adapter, config, [dict(read_tensors(adapter))], options["dtype"])
     is_auto = not issubclass(loader, PreTrainedModel)
-    building = {key: value for key, value in options.items() if key not in ("device_map", "max_memory")}
-    model = loader.from_config(config, **building) if is_auto else loader(config)
+    model = loader.from_config(config, **options) if is_auto else loader(config)
     load_weights(model, Path(name), torch.device("cpu"))
     return Loaded(_with_generation_config(model, Path(name)), set(), set())
 
@@ -89,7 +88,7 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
 def load_base(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
     """The model that an adapter with this `config` was trained on, in the host's memory. It may be quantized."""
     own, config = load_config(name, options.get("trust_remote_code", False)), copy.deepcopy(config)
-    options = {key: value for key, value in options.items() if key not in ("device_map", "max_memory")}
+    options = dict(options)
     set_vocab_size(config, vocab_size(own))
     config.dtype = None  # So that dtype="auto" goes by the stored weights.
     if uses_bitsandbytes(config):

@@ -14,13 +14,21 @@ from transformers.core_model_loading import (
 )
 
 
-def loaded_as(model: PreTrainedModel, stored: Iterable[str]) -> dict[str, str]:
-    """Each `stored` name that `from_pretrained` would load into `model`, and the tensor that it would become."""
+def loaded_as(model: PreTrainedModel, stored: Iterable[str]) -> dict[str, list[str]]:
+    """Each `stored` name that `from_pretrained` would load into `model`, and the tensors that it would become."""
     mapping, own, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-    renamed = {name: rename_source_key(name, renamings, converters, prefix, own)[0] for name in stored}
-    return {name: new if new in own else name for name, new in renamed.items() if new in own or name in own}
+    targets = {pattern: one.target_patterns for one in converters for pattern in one.source_patterns}
+    found = {}
+    for name in stored:
+        renamed, pattern = rename_source_key(name, renamings, converters, prefix, own)
+        if renamed in own:
+            parts = targets[pattern] if pattern else [""]
+            found[name] = [renamed.replace(parts[0], part) for part in parts]
+        elif name in own:
+            found[name] = [name]
+    return found
 
 
 def as_published(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

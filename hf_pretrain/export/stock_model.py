@@ -167,7 +167,7 @@ def _emptying(model: PreTrainedModel) -> dict[str, Reader]:
 
 
 def _check_complete(empty: PreTrainedModel, readers: dict[str, Reader], folder: Path) -> None:
-    found = set(loaded_as(empty, readers).values())
+    found = set().union(*loaded_as(empty, readers).values())
     groups = (names for names, one in tied_groups(empty) if isinstance(one, torch.nn.Parameter))
     if missing := next((names[0] for names in groups if found.isdisjoint(names)), None):
         raise InputError(f"{folder} has no weights for {missing}, which a {class_name(empty)} needs.")

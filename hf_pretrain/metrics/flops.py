@@ -19,6 +19,7 @@ class FlopCounter:
             (name, full_shape(cast(torch.nn.Linear, module).weight).numel())
             for name, module in model.named_modules()
             if module not in in_head
+            and hasattr(module, "weight")
             and type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D"))
         ]
         config = config_of(model)

@@ -26,7 +26,7 @@ _ENCODERS = _BARTS.union(
     [f"{name}ForConditionalGeneration" for name in ("T5", "MT5")],
     [f"{name}ForMaskedLM" for name in ("Bert", "Roberta", "XLMRoberta")],
 )
-_DECODERS = frozenset(
+DECODERS = frozenset(
     [f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "GPTNeoX", "Olmo2")]
     + ["GPT2LMHeadModel"]
 )
@@ -64,7 +64,7 @@ def model_inputs(
     compiled = is_compiled(wrapper)
     if is_packed:
         return inputs | _packed_arguments(model, config, batch, compiled)
-    if causal and class_name(model) in _DECODERS and _needs_no_mask(config, batch, compiled):
+    if causal and class_name(model) in DECODERS and _needs_no_mask(config, batch, compiled):
         return inputs | {"attention_mask": None} | _plain_causal_arguments(model, config, batch)
     if not causal and class_name(model) in _ENCODERS and attention_implementation(config) == "sdpa" and not compiled:
         return inputs | _encoder_arguments(model, config, batch, keep_padding_mask)
@@ -106,7 +106,7 @@ class _EmptyCache(DynamicCache):
 def _is_plain_sdpa(model: torch.nn.Module, config: PreTrainedConfig, width: int) -> bool:
     """Whether every layer attends to all earlier tokens, through the function that `attention` wraps."""
     has_window = (getattr(config, "sliding_window", None) or width) < width
-    is_plain = class_name(model) in _DECODERS and getattr(config, "is_causal", True) and not has_window
+    is_plain = class_name(model) in DECODERS and getattr(config, "is_causal", True) and not has_window
     return is_plain and attention_implementation(config) == "sdpa"
 
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -106,13 +106,15 @@ def _unsuited(
     """The linear layers that get no adapter. Of those that the user names, only ones that text never reaches."""
     tied = {tensor for names, tensor in tied_groups(model) if len(names) > 1}
     reached = set((model.get_decoder() if text_only and is_multimodal(model.config) else model).modules())
-    found = []
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-            # A state-space layer's fused kernel reads the weight of `out_proj`, and would not see its adapter.
-            is_fused = name.endswith(".out_proj") and hasattr(model.get_submodule(name.rpartition(".")[0]), "D")
-            if module not in reached or (by_default and (is_fused or module.weight in whole | tied)):
-                found.append(name)
+    layers = {name: one for name, one in model.named_modules() if isinstance(one, torch.nn.Linear | Conv1D)}
+    layers = {name: one for name, one in layers.items() if one is not model.get_output_embeddings()}
+    has_plain, found = any(map(_is_plain, layers.values())), []  # Falcon has a subclass for all its layers.
+    for name, layer in layers.items():
+        # A state-space layer's fused kernel reads the weight of `out_proj`, and would not see its adapter.
+        is_fused = name.endswith(".out_proj") and hasattr(model.get_submodule(name.rpartition(".")[0]), "D")
+        is_special = is_fused or layer.weight in whole | tied or (has_plain and not _is_plain(layer))
+        if layer not in reached or (by_default and is_special):
+            found.append(name)
     return found or None
 
 
@@ -136,28 +138,39 @@ def _targets(model: PreTrainedModel, wanted: list[str] | None) -> str | list[str
 
 
 def _token_rows(
-    model: PreTrainedModel, ids: Sequence[int], whole: set[torch.nn.Parameter], every_table: bool
+    model: PreTrainedModel, ids: range, whole: set[torch.nn.Parameter], fits_model: bool
 ) -> tuple[list[int] | dict[str, list[int]] | None, set[torch.nn.Parameter]]:
-    """The `trainable_token_indices` for `peft`, and the tables that must train whole because it cannot pick their rows.
-
-    It can for an embedding or a linear layer, unless that is tied to anything but the input embedding.
-    """
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    """The `trainable_token_indices` for `peft`, and the tables that train whole because it cannot pick their rows."""
+    embedding, head, modules = model.get_input_embeddings(), model.get_output_embeddings(), dict(model.named_modules())
     tables = [(names, one) for names, one, _ in (token_tables(model) if ids else []) if one.requires_grad]
+    # peft would tie every tied table to the input embedding.
     has_other_ties = any(len(names) > 1 and one.ndim > 1 and one is not embedding.weight for names, one in tables)
+
+    def can_pick(owner: str) -> bool:
+        """peft finds a module by the end of its name, and replaces its `forward`."""
+        module, is_unique = model.get_submodule(owner), sum(name.endswith(owner) for name in modules) <= 1
+        return is_unique and not has_other_ties and (_is_plain(module) or hasattr(module, "embed_scale"))
+
     by_rows, rest = [], set()
     for names, table in tables:
-        owners = [name.rpartition(".")[0] for name in names]
-        owner = next((name for name in owners if model.get_submodule(name) is embedding), owners[0])
-        module = model.get_submodule(owner)
-        is_plain = isinstance(module, torch.nn.Embedding | torch.nn.Linear) and table is module.weight
-        if is_plain and not has_other_ties and table not in whole and (every_table or module in (embedding, head)):
-            by_rows.append(owner)
-        elif every_table:
+        owners = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
+        owners.sort(key=lambda owner: model.get_submodule(owner) is not embedding)
+        if not fits_model:
+            by_rows += [owner for owner in owners[:1] if model.get_submodule(owner) in (embedding, head)]
+        elif owners and table not in whole and all(map(can_pick, owners)):
+            by_rows.append(owners[0])
+        else:
             rest.add(cast(torch.nn.Parameter, table))
-    if len(by_rows) == 1 and head is not None and head.weight is embedding.weight:
+    if [modules.get(owner) for owner in by_rows] == [embedding] and getattr(head, "weight", None) is embedding.weight:
         return list(ids), rest
-    return {name: list(ids) for name in by_rows} or None, rest
+    return {owner: list(ids) for owner in by_rows} or None, rest
+
+
+def _is_plain(module: torch.nn.Module) -> bool:
+    """Whether it only looks up or multiplies. A subclass may be a router, or may multiply in groups."""
+    forward = type(module).forward
+    is_quantized = forward.__module__.startswith("bitsandbytes")
+    return is_quantized or forward in (torch.nn.Linear.forward, torch.nn.Embedding.forward, Conv1D.forward)
 
 
 def has_adapter(model: torch.nn.Module) -> bool:

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..compat.deepspeed import gathered, partition_like
+from ..compat.deepspeed import full_shape, gathered, partition_like
 from ..errors import InputError
 from ..text.tokenization.vocabulary import Vocabulary
 from .facts import class_name, config_parts, skeleton
@@ -17,7 +17,7 @@ from .tensors import replace_tensor
 
 # The weight of each piece, relative to the piece before it. The model has learnt to predict the first piece.
 _DECAY = 0.5
-_TRIAL_ROWS = 1024  # Some models round their tables up to a multiple.
+_TRIAL_ROWS = 1024
 
 
 def vocab_size(config: PreTrainedConfig) -> int:
@@ -44,28 +44,30 @@ def token_tables(model: PreTrainedModel) -> list[tuple[list[str], torch.Tensor, 
         if name in small and small[name].shape != large[name].shape:
             growth = [new - old for old, new in zip(small[name].shape, large[name].shape, strict=True)]
             if sum(growth) != _TRIAL_ROWS or _TRIAL_ROWS not in growth:
-                raise InputError(
-                    f"The vocabulary of {class_name(model)} cannot grow, since {name} has no single row for each "
-                    "token. Train it with its own tokenizer."
-                )
+                raise _no_rows(model, name)
             tables.setdefault(id(tensor), ([], tensor, growth.index(_TRIAL_ROWS)))[0].append(name)
     return list(tables.values())
 
 
 @torch.no_grad()
 def resize(model: PreTrainedModel, size: int) -> None:
-    """Rows that are added are zero."""
-    old, new = _with_vocabulary(model, vocab_size(model.config)), _with_vocabulary(model, size)
+    """Rows that are added are zero. Those that a model keeps past its vocabulary stay at the end."""
+    known = vocab_size(model.config)
+    old, new = _with_vocabulary(model, known), _with_vocabulary(model, size)
     for names, table, dim in token_tables(model):
+        if full_shape(table)[dim] + size - known != _tensors(new)[names[0]].shape[dim]:  # It is rounded up.
+            raise _no_rows(model, names[0])
         with gathered([table]):
-            resized = with_rows(table, dim, _tensors(new)[names[0]].shape[dim])
+            own, others = table.tensor_split([known], dim)
+            resized = torch.cat([with_rows(own, dim, size), others], dim)
         if isinstance(table, torch.nn.Parameter):
             resized = partition_like(table, torch.nn.Parameter(resized, table.requires_grad))
         for name in names:
             replace_tensor(model, name, resized)
     for (name, before), after in zip(old.named_modules(), new.modules(), strict=True):  # Such as `out_features`.
-        sizes = {key: value for key, value in vars(after).items() if type(value) is int and value != vars(before)[key]}
-        vars(model.get_submodule(name)).update(sizes) if sizes else None
+        for key, value in vars(after).items():
+            if type(value) is int and value != vars(before)[key]:
+                setattr(model.get_submodule(name), key, value)
     set_vocab_size(model.config, size)
 
 
@@ -94,6 +96,13 @@ def start_rows(table: torch.Tensor, pieces: list[list[int]], size: int) -> None:
     for index, ids in enumerate(pieces, size):
         weights = _DECAY ** torch.arange(len(ids), dtype=torch.float32, device=table.device)
         table[index] = table[ids].float().movedim(0, -1) @ weights / weights.sum() if ids else average
+
+
+def _no_rows(model: PreTrainedModel, name: str) -> InputError:
+    return InputError(
+        f"The vocabulary of {class_name(model)} cannot grow, since {name} has no single row for each token. Train it "
+        "with its own tokenizer."
+    )
 
 
 def _with_vocabulary(model: PreTrainedModel, size: int) -> PreTrainedModel:

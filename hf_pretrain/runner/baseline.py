@@ -8,11 +8,12 @@ A checkpoint's `baseline` has `rows`, a digest of the held-out rows, and `result
 
 import gc
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import cast
 
-import psutil
 import torch
+from accelerate import cpu_offload
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -31,11 +32,14 @@ from ..modeling.token_ids import ids_of
 from ..storage import digest
 from ..text.tokenization.vocabulary import Vocabulary
 from ..training.checks.setup import check_model
+from ..training.compilation import blocks_of
 from .model import ModelBuilder
+from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
 
-_USABLE = 0.7  # Of a GPU's free memory. Weights beyond that stay on the host.
+_USABLE = 0.7  # Of a GPU's free memory.
+_OFFLOADED_ROWS = 4  # So many times the rows share each copy of a block to the GPU.
 
 
 def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: CollateFn, held_out: SampleStream) -> Json:
@@ -79,8 +83,8 @@ def _measure(
         except InputError as error:
             logger.info("The results will have no 'before', since the published model cannot read the rows: %s", error)
             return {}
-    is_offloaded = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-    computer = LossComputer(model, args.chunked_loss and not is_offloaded, collator)
+    batch *= _OFFLOADED_ROWS if _place(model, args) else 1
+    computer = LossComputer(model, args.chunked_loss, collator)
     computer.fuses = False
     with torch.autocast(args.device.type, builder.compute_dtype, enabled=builder.compute_dtype != torch.float32):
         computer.check_head(args.device)
@@ -91,13 +95,20 @@ def _measure(
 def _published(builder: ModelBuilder) -> PreTrainedModel:
     args, name = builder.args, str(builder.args.model_name_or_path)
     config, options = load_config(name, args.trust_remote_code), builder.options() | {"dtype": builder.compute_dtype}
-    if args.device.type == "cuda":
-        room = {args.device.index or 0: int(_USABLE * torch.cuda.mem_get_info(args.device)[0])}
-        options |= {"device_map": "auto", "max_memory": room | {"cpu": psutil.virtual_memory().total}}
     with without_zero3_init(), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        model = load_pretrained(builder.loader(config), name, config, options).model
-    is_placed = hasattr(model, "hf_device_map") or model.device.type == args.device.type
-    return model if is_placed else model.to(args.device)
+        return load_pretrained(builder.loader(config), name, config, options).model
+
+
+def _place(model: PreTrainedModel, args: RecipeArguments) -> bool:
+    """Returns whether the blocks stay on the host, and visit the GPU one at a time. Then any model fits."""
+    free = torch.cuda.mem_get_info(args.device)[0] if args.device.type == "cuda" else math.inf
+    is_offloaded = free < math.inf and (args.load_in_4bit or model.get_memory_footprint() > _USABLE * free)
+    for block in blocks_of(model) if is_offloaded else ():
+        cpu_offload(block, args.device)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if not tensor.is_meta:
+            tensor.data = tensor.data.to(args.device)
+    return is_offloaded
 
 
 def _own_rows(part: SampleStream, collator: DataCollatorForCausalLM, own: Vocabulary, longest: int) -> Iterator[Json]:

@@ -39,7 +39,7 @@ from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
 from .checks.extension import check_extension
 from .checks.isolation import check_causality, check_isolation
-from .checks.setup import check_launch, check_model, check_savable
+from .checks.setup import check_forward, check_launch, check_model, check_savable
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
@@ -156,6 +156,8 @@ class TrainingRun:
         """Run the checks that need a forward pass. Call this once the model can run on its device."""
         collator = self.collator.collator if isinstance(self.collator, ModelColumnsOnly) else self.collator
         with self.accelerator.autocast():
+            if self._recipe_metadata is not None:
+                check_forward(self.loss_computer, collator, self.args.device)
             check_causality(self.model, collator, self.args.device, is_resumed=self.checkpoint is not None)
             check_isolation(self.model, collator, self.args.device)
             self.loss_computer.check_head(self.args.device)

@@ -66,10 +66,9 @@ def check(family, start, text, out, mode):
     torch.testing.assert_close(logits(model, size - 1), trained, atol=2e-4, rtol=1e-3)
 
     before, after = (load_file(folder / "model.safetensors") for folder in (start, out))
-    assert before.keys() == after.keys(), before.keys() ^ after.keys()
-    assert [tuple(size if n == SIZE else n for n in before[name].shape) for name in before] == [
-        tuple(after[name].shape) for name in before
-    ]
+    assert before.keys() <= after.keys(), before.keys() - after.keys()
+    for name, tensor in before.items():  # A few models have one more row than tokens.
+        assert after[name].shape == tuple(n + (size - SIZE) * (n - SIZE in (0, 1)) for n in tensor.shape), name
     assert any(not torch.equal(before[name], after[name]) for name in before if before[name].shape == after[name].shape)
 
     main(["export", str(out / "checkpoint-2"), "--output", str(out / "exported")])

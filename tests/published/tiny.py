@@ -16,7 +16,15 @@ LOADERS = {
     "encoder": tf.AutoModelForMaskedLM,
     "seq2seq": tf.AutoModelForSeq2SeqLM,
 }
-SPECIAL = ["<pad>", "<s>", "</s>", "<mask>", *T5_TOKENS[:20], *(f"<medium_{number}>" for number in range(8))]
+SPECIAL = [
+    "<pad>",
+    "<s>",
+    "</s>",
+    "<mask>",
+    "<|endoftext|>",
+    *T5_TOKENS[:20],
+    *(f"<medium_{number}>" for number in range(8)),
+]
 SIZE = len(SPECIAL) + 256
 SIZES = {
     "(.*_)?hidden_size|d_model|n_embd|dim|emb_dim|embed_dim|embedding_size|word_embed_proj_dim|lru_width|d_embed": 32,
@@ -32,6 +40,7 @@ SIZES = {
     "mamba_d_ssm|max_position_embeddings|n_positions": 64,
     "num_kv_shared_layers": 0,
 }
+NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")  # Some defaults lack them.
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 CHANGES = {
     "mamba2": {"num_heads": 4},
@@ -65,7 +74,7 @@ def small_settings(config):
         size = next((size for names, size in SIZES.items() if re.fullmatch(names, name)), None)
         if isinstance(value, tf.PreTrainedConfig):
             settings[name] = small_settings(value) | {"model_type": value.model_type}
-        elif size is not None and type(value) is int:
+        elif size is not None and (type(value) is int or (value is None and name in NEEDED)):
             settings[name] = size
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"):
             settings[name] = {"p": 0, "b": 1}.get(name[0], 2)
@@ -95,7 +104,7 @@ def tiny_model(family, kind, **changes):
 def logits(model, last):
     """On a row that holds the id `last`."""
     ids = torch.tensor([[1, 40, last, 99, 120, 64, 150, 2]], device=model.device)
-    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {"use_cache": False}
     with torch.no_grad(), contextlib.ExitStack() as stack:
         stack.callback(model.train, model.training)
         return model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), **decoder).logits.float()

@@ -135,13 +135,13 @@ class RunEstimate:
         if self.step.fits(plan.micro_batch, plan.accumulation):
             return
         fsdp2 = machine._replace(topology=dataclasses.replace(machine.topology, backend="fsdp2"))
-        sharded = machine if machine.topology.weight_shards > 1 else fsdp2
+        sharded = machine if machine.topology.weight_shards > 1 or self.args.load_in_4bit else fsdp2
         for recompute, other in itertools.product((False, True), (machine, sharded)):
             step = dataclasses.replace(self.step, machine=other, recompute=recompute)
             fitting = (n for n in divisors(share) if n <= plan.micro_batch and step.fits(n, share // n))
             if rows := max(fitting, default=0):
                 flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (other != machine)
-                if rows < plan.micro_batch:
+                if rows < plan.micro_batch or (recompute and machine.is_gpu):  # Or the run would fit more rows.
                     flags.append(f"--global_batch_size {plan.global_batch} --per_device_train_batch_size {rows}")
                 if recompute:  # Older versions of transformers have only the second name.
                     is_renamed = hasattr(self.args, "activation_checkpointing")
@@ -149,7 +149,9 @@ class RunEstimate:
                 needed = gigabytes(self._memory(step, rows, share // rows))
                 logger.warning("That does not fit. Use %s, which takes about %s.", ", and ".join(flags), needed)
                 return
-        logger.warning("That does not fit, even sharded and row by row. Use more GPUs, a smaller model or --use_peft.")
+        sharding = "" if self.args.load_in_4bit else "sharded and "
+        less = " or --use_peft" if not self.args.use_peft else "" if self.args.load_in_4bit else " or --load_in_4bit"
+        logger.warning("That does not fit, even %srow by row. Use more GPUs, a smaller model%s.", sharding, less)
 
     def _log_time(self) -> None:
         args, machine = self.args, self.machine
@@ -174,14 +176,14 @@ class RunEstimate:
 
     def _log_disk(self) -> None:
         args, state = self.args, StateBytes.of(self.model, self.args)
-        saves = self._every(args.save_strategy, args.save_steps)
+        saves, final = self._every(args.save_strategy, args.save_steps), state.final
         if not saves:
-            logger.info("Disk: %s for the final model, and no checkpoints.", gigabytes(state.frozen + state.trained))
+            logger.info("Disk: %s for the final model, and no checkpoints.", gigabytes(final))
             return
         kept = min(math.ceil(self.plan.max_steps / saves), args.save_total_limit or self.plan.max_steps)
         kept += self.plan.keep_step is not None
         one = state.trained + state.optimizer
-        disk = gigabytes(one), kept, gigabytes((kept + 1) * one + state.frozen + state.trained)
+        disk = gigabytes(one), kept, gigabytes((kept + 1) * one + final)
         logger.info("Disk: %s a checkpoint. With %d kept, one being written and the final model, %s.", *disk)
 
     def _log_fit(self, parameters: int, tokens: float) -> None:

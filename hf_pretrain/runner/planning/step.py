@@ -16,7 +16,7 @@ from ...loss.computer import KNOWN_MODELS
 from ...loss.cross_entropy import CHUNK_ELEMENTS
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
-from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal
+from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal, output_head
 from ...modeling.quantization import NF4_BYTES, quantization_of
 from ...training.optim.muon import ROUND_ELEMENTS
 from ...training.optim.optimizers import is_hidden_matrix, looked_up
@@ -47,6 +47,7 @@ class StateBytes(NamedTuple):
     frozen: int
     trained: int
     optimizer: int
+    final: int  # The saved model, which is never quantized.
 
     @classmethod
     def of(cls, model: torch.nn.Module, args: RecipeArguments) -> "StateBytes":
@@ -57,7 +58,8 @@ class StateBytes(NamedTuple):
         total = sum(size for _, size in trained)
         packed = _quantized_bytes(model, args)
         frozen = (size / 4 * packed.get(one, one.element_size()) for one, size in sizes if not one.requires_grad)
-        return cls(round(sum(frozen)), total, moments)
+        width = next(model.get_input_embeddings().parameters()).element_size() if args.use_peft else 4
+        return cls(round(sum(frozen)), total, moments, sum(size for _, size in sizes) // 4 * width)
 
 
 def _quantized_bytes(model: torch.nn.Module, args: RecipeArguments) -> dict[torch.Tensor, float]:
@@ -75,6 +77,7 @@ class BlockSizes(NamedTuple):
     heads: int
     matrices: int
     weights: int
+    halved: int  # Those of them that are stored in 16 bits or fewer.
     features: int  # The inputs and outputs of all the matrices that one token passes through.
     gated: bool
 
@@ -82,20 +85,23 @@ class BlockSizes(NamedTuple):
     def of(cls, model: torch.nn.Module) -> "BlockSizes":
         config, head = config_of(model), head_matrix(model)
         config = config.get_text_config() if hasattr(config, "text_config") and config else config
-        shapes = {
-            f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): full_shape(weight)
+        matrices = {
+            f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): weight
             for name, module in model.named_modules()
             if type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D", "Experts"))
             for own, weight in module.named_parameters(recurse=False)
             if weight is not head and len(full_shape(weight)) >= 2
         }
+        shapes = {name: full_shape(weight) for name, weight in matrices.items()}
+        without_lora = [shape for name, shape in shapes.items() if ".lora_" not in name]
         experts = getattr(config, "num_experts_per_tok", 1)
         return cls(
             layers=getattr(config, "num_hidden_layers", 1) * (1 + getattr(config, "is_encoder_decoder", False)),
             heads=getattr(config, "num_attention_heads", 1),
             matrices=len(shapes),
             weights=sum(shape.numel() for shape in shapes.values()),
-            features=sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in shapes.values()),
+            halved=sum(shapes[name].numel() for name, weight in matrices.items() if weight.element_size() <= 2),
+            features=sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in without_lora),
             gated=any(name.endswith(_GATES) for name in shapes),
         )
 
@@ -116,10 +122,12 @@ class StepModel:
         (vocabulary, width), tokens, topology = self._head, rows * args.max_length, machine.topology
         chunk = min(tokens * vocabulary, CHUNK_ELEMENTS["other" if machine.is_gpu else "cpu"])
         is_chunked = args.chunked_loss and not args.label_smoothing_factor
-        loss = 8 * chunk + 8 * vocabulary * width if is_chunked else 12 * tokens * vocabulary
+        is_chunked &= class_name(output_head(self.model)) == "Linear"  # `peft` wraps a head that has new rows.
+        head_gradients = 8 * vocabulary * width * getattr(head_matrix(self.model), "requires_grad", 0)
+        loss = 8 * chunk + head_gradients if is_chunked else 12 * tokens * vocabulary
         weights = (state.frozen + state.trained) / topology.weight_shards
         # Autocast keeps a 16-bit copy of each matrix. A sharded model has two layers and its tables whole instead.
-        copies = 2.0 * blocks.weights * machine.half
+        copies = 2.0 * (blocks.weights - blocks.halved) * machine.half
         if topology.weight_shards > 1:
             copies = (2 if machine.half else 4) * (3 * blocks.weights / blocks.layers + 2 * vocabulary * width)
         workspace = 20 * min(blocks.weights, ROUND_ELEMENTS) * (args.optimizer == "muon")
@@ -127,7 +135,8 @@ class StepModel:
         buckets = state.trained * (topology.backend == "ddp" and (accumulation > 1 or not machine.is_gpu))
         lasting = weights + (state.trained + state.optimizer) / topology.optimizer_shards + buckets
         peak = lasting + max(self._activations(rows) + loss + copies, workspace)
-        return peak * _RESERVED + _WORKSPACES if machine.is_gpu else peak
+        exact = state.frozen / topology.weight_shards  # Allocated once, and never split.
+        return exact + (peak - exact) * _RESERVED + _WORKSPACES if machine.is_gpu else peak
 
     def fits(self, rows: int, accumulation: int) -> bool:
         return self.machine.overhead + self.memory(rows, accumulation) <= _USABLE * self.machine.memory
@@ -159,7 +168,8 @@ class StepModel:
     def _activations(self, rows: int) -> float:
         args, machine, blocks, config = self.args, self.machine, self._blocks, config_of(self.model)
         tokens, size = rows * args.max_length, 2 if machine.half else 4
-        kept = _KEPT[self.compiled, blocks.gated][not machine.half]
+        # Each adapter keeps its own copy of its input, which takes about what compiling saves.
+        kept = _KEPT[self.compiled and not args.use_peft, blocks.gated][not machine.half]
         if machine.is_gpu:
             if machine.topology.weight_shards > 1 and machine.half:  # Its norms and residuals are in 16 bits too.
                 kept *= 0.9 if blocks.gated else 0.8

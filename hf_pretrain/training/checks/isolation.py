@@ -9,7 +9,7 @@ from ...device_batch import DeviceBatch
 from ...errors import InputError
 from ...interfaces import Batch
 from ...modeling.facts import bare_model, class_name, config_of
-from ...modeling.inputs import model_inputs
+from ...modeling.inputs import DECODERS, model_inputs
 from ...modeling.probing import probing
 from ...modeling.tensors import reshard
 
@@ -25,7 +25,8 @@ def check_causality(model: torch.nn.Module, collator: object, device: torch.devi
     `model` may be wrapped or sharded, and must be ready to run on `device`. Every rank must call this.
     """
     config, name = config_of(bare_model(model)), class_name(bare_model(model))
-    if not isinstance(collator, DataCollatorForCausalLM) or config is None:
+    is_switched = not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False)
+    if not isinstance(collator, DataCollatorForCausalLM) or config is None or (name in DECODERS and not is_switched):
         return
     is_later = (torch.arange(6) >= 3).expand(2, 6)
     if _leaks(model, collator, is_later, {"attention_mask": torch.ones(2, 6, dtype=torch.int64)}, device):
@@ -55,17 +56,14 @@ def _leaks(
     """Whether other tokens at the `changed` places move the logits anywhere else."""
     ordinary = torch.tensor(collator.vocabulary.ordinary, dtype=torch.int64)
     ids, others = ordinary[torch.linspace(0, len(ordinary) - 1, 2 * changed.numel()).long()].view(2, *changed.shape)
+    # Both versions go into one batch, so that they round alike, even where a mixture of experts regroups the tokens.
+    rows = torch.cat([ids, torch.where(changed, others, ids)])
+    batch = {"input_ids": rows, "labels": rows} | {name: value.repeat(2, 1) for name, value in rest.items()}
+    inputs = model_inputs(bare_model(model), model, DeviceBatch.from_host(batch, device), causal=True)
     with probing(model, device, training=False), torch.no_grad():
-        rows = ids, torch.where(changed, others, ids)
-        before, after = (_logits(model, {"input_ids": one, "labels": one, **rest}, device)[~changed] for one in rows)
+        before, after = (logits[~changed] for logits in model(**inputs)["logits"].float().cpu().chunk(2))
     reshard(model)
 
-    # Both passes have the same shapes, so they round alike, except where a mixture of experts regroups the tokens.
     is_exact = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
     is_exact &= all(parameter.dtype == torch.float32 for parameter in model.parameters())
     return bool((after - before).norm() > (1e-4 if is_exact else 1e-2) * (before - before.mean()).norm())
-
-
-def _logits(model: torch.nn.Module, batch: Batch, device: torch.device) -> torch.Tensor:
-    inputs = model_inputs(bare_model(model), model, DeviceBatch.from_host(batch, device), causal=True)
-    return model(**inputs)["logits"].float().cpu()

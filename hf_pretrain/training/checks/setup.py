@@ -4,16 +4,22 @@ import logging
 import os
 import re
 import tempfile
+from typing import cast
 
 import torch
 from accelerate import Accelerator
 from transformers import GenerationConfig
 
+from ...device_batch import DeviceBatch
 from ...distributed.collectives import check_one_job, rank
 from ...distributed.topology import Topology
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ...interfaces import TextCollator, tokenizer_of
-from ...modeling.facts import bare_model, config_of
+from ...loss.computer import KNOWN_MODELS, LossComputer
+from ...loss.head_probe import probe_batch
+from ...modeling.facts import bare_model, class_name, config_of
+from ...modeling.probing import probing
+from ...modeling.tensors import reshard
 from ...modeling.token_ids import sub_configs
 from ..arguments import PretrainArguments
 
@@ -78,6 +84,25 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
         if rows_fill:
             raise InputError(message)
         logger.warning(message)
+
+
+def check_forward(computer: LossComputer, collator: object, device: torch.device) -> None:
+    """Refuse an architecture that cannot give a loss from token ids alone. Every rank must call this."""
+    name = class_name(bare_model(computer.model))
+    if name in KNOWN_MODELS or not type(collator).__module__.startswith("hf_pretrain.collators"):
+        return
+    batch = DeviceBatch.from_host(probe_batch(len(cast(TextCollator, collator).vocabulary)), device)
+    try:
+        with probing(computer.model, device, training=True), torch.no_grad():
+            computer(computer.model, batch)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An unknown model may fail in any way.
+        raise InputError(
+            f"{name} fails on a trial batch of token ids, with {type(error).__name__}: {first_line(error).rstrip('.')}. "
+            "Check that it trains on text alone, and any --config_overrides or --lora_target_modules."
+        ) from error
+    reshard(computer.model)
 
 
 def check_savable(model: torch.nn.Module, collator: object) -> None:
