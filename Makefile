@@ -7,7 +7,7 @@ GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_l
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test cluster mock-gpu gpu stress bench roofline lora-memory docs
+.PHONY: demo test cluster published mock-gpu gpu stress bench roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
@@ -18,10 +18,13 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/cluster --ignore tests/mock_gpu
+	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/cluster --ignore tests/mock_gpu --ignore tests/published
 
 cluster: .venv/.cluster-ready  ## Every recipe under DDP, FSDP2 and DeepSpeed, on two machines, and under SLURM.
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10 -m "not gpu" tests/cluster
+
+published: .venv/.published-ready  ## Many architectures, QLoRA, TRL, and exports under llama.cpp.
+	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadgroup --durations 5 tests/published
 
 # On the mock driver: make gpu RUN=".venv-cuda/bin/python -m tests.mock_gpu.driver"
 gpu: RUN = $(BIN)/python
@@ -57,7 +60,12 @@ docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md 
 	touch $@
 
 .venv/.cluster-ready: .venv/.ready
-	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation deepspeed
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation deepspeed bitsandbytes
+	touch $@
+
+.venv/.published-ready: .venv/.ready
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[gguf,qlora]' trl
+	if command -v micromamba; then micromamba create --quiet -y -p $(CURDIR)/.venv/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'; fi
 	touch $@
 
 .venv-cuda/.ready: pyproject.toml

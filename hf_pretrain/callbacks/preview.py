@@ -87,7 +87,7 @@ class PreviewCallback(AttachedCallback):
         model, collator, device = uncompiled(model_of(trainer)), trainer.data_collator, trainer.args.device
         if isinstance(collator, HasNoiseSettings) and getattr(row, "key", None) is None:
             row = with_key(row, index)
-        with probing(model, device, training=False), torch.no_grad():
+        with probing(model, device, training=False), torch.no_grad(), trainer.accelerator.autocast():
             batch = loader.collate_fn([row])
             outputs = model_outputs(model, {k: v.to(device) for k, v in batch.items() if torch.is_tensor(v)})
         texts = describe_row(collator, tokenizer, batch, 0, _SHOWN_CHARACTERS)

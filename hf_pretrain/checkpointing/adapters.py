@@ -1,7 +1,7 @@
 """Merge an adapter into its base model. It may be a checkpoint of ours, or any folder that `peft` has written."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
+from ..compat.weight_names import loaded_as
 from ..errors import InputError, first_line
 from ..modeling.facts import class_name
 from ..modeling.lora import ADAPTER_CONFIG, adapter_tensors, import_peft, merging
@@ -42,7 +43,13 @@ def base_of(adapter: Path) -> str:
     if not name:
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Set its base_model_name_or_path.")
     path = read_settings(adapter.absolute().parent / SETTINGS).get("model_name_or_path")
-    return path if path and Path(path).resolve().name == name else name
+    name = path if path and Path(path).resolve().name == name else name
+    if not Path(name).exists() and (name.startswith(("/", ".")) or name.count("/") > 1):
+        raise InputError(
+            f"The adapter in {adapter} was trained on {name}, which is not there. Put it back, or merge the two: "
+            f"hf-pretrain export {adapter} --model_name_or_path MODEL --output DIR"
+        )
+    return name
 
 
 def fit_vocabulary(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor], size: int | None) -> None:
@@ -60,39 +67,51 @@ def fit_vocabulary(model: PreTrainedModel, folder: Path, tensors: Mapping[str, t
         add_rows(model, Vocabulary(load_tokenizer(str(folder))), min(ids))
 
 
-def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """Change `model` in place. Returns the names of the `tensors` that it has no place for, such as a task's head."""
+def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Change `model` in place. The `tensors` that are `unplaced` are passed over."""
     settings = _settings(folder)
     if settings.is_prompt_learning:
         raise InputError(f"{folder} holds a learnt prompt, which cannot become weights. Start from its base model.")
     settings.base_model_name_or_path = settings.task_type = None
+    others = unplaced(model, tensors)
     try:
         with merging(model, settings) as wrapped:
-            unexpected = _load(wrapped, tensors)
+            _load(wrapped, {name: tensor for name, tensor in tensors.items() if name not in others})
     except (ValueError, RuntimeError, KeyError, AttributeError, NotImplementedError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(
-            f"The adapter in {folder} does not fit {class_name(model)}: {reason} Check that {base_of(folder)} is "
-            "the model that it was trained on, or merge it with peft first."
+            f"The adapter in {folder} does not fit {class_name(model)}: {reason} Check that its base model is "
+            "the one that it was trained on, or merge it with peft first."
         ) from error
     model.requires_grad_()
-    return unexpected
+
+
+def unplaced(model: PreTrainedModel, names: Collection[str]) -> set[str]:
+    """Those of an adapter's tensors that belong to no layer of `model`, such as a classifier's."""
+    paths = {name: name.removeprefix(PEFT_PREFIX).split(".") for name in names}
+    layers = {name: [".".join(path[:end]) for end in range(1, len(path) + 1)] for name, path in paths.items()}
+    known = loaded_as(model, {layer + end for own in layers.values() for layer in own for end in ("", ".weight")})
+    known |= {
+        name.rpartition(".")[0]: [] for name, tensor in model.state_dict().items() if tensor.ndim == 3
+    }  # Experts.
+    return {name for name, own in layers.items() if not any(one in known or f"{one}.weight" in known for one in own)}
 
 
 @torch.no_grad()
-def _load(wrapped: "PeftModel", tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """Returns the names that were not loaded. `peft` converts those of older models, but garbles a few current ones."""
+def _load(wrapped: "PeftModel", tensors: Mapping[str, torch.Tensor]) -> None:
+    """`peft` converts the names of older models, but garbles a few current ones."""
     state = wrapped.state_dict(keep_vars=True)
-    own, unexpected = state | adapter_tensors(wrapped), []
+    own = state | adapter_tensors(wrapped)
     if all(name in own and own[name].shape == tensor.shape for name, tensor in tensors.items()):
         loaded = {own[name].copy_(tensor) for name, tensor in tensors.items()}
     else:
         missing, unexpected = import_peft().set_peft_model_state_dict(wrapped, dict(tensors))
+        if untargeted := next((name for name in unexpected if "lora_" in name), None):
+            raise ValueError(f"Its config does not target {untargeted.removeprefix(PEFT_PREFIX)}.")
         loaded = {state[name] for name in state.keys() - missing}
     for name, parameter in wrapped.named_parameters():
         if ".default" in name and parameter not in loaded:
             raise ValueError(f"It has no weights for {name.removeprefix(PEFT_PREFIX)}.")
-    return {name.replace(".default", "") for name in unexpected}
 
 
 def _settings(folder: Path) -> "PeftConfig":

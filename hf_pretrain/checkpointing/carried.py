@@ -25,7 +25,7 @@ from ..modeling.vocabulary import start_rows, vocab_size, with_rows
 from ..storage import atomic, read_json, write_json
 from ..text.display import printable
 from ..text.tokenization.vocabulary import Vocabulary
-from .adapters import PEFT_PREFIX, adapter_folder, base_of
+from .adapters import PEFT_PREFIX, adapter_folder, base_of, unplaced
 from .stored_tensors import INDEX, Reader, tensor_readers
 
 logger = logging.getLogger(__name__)
@@ -66,29 +66,22 @@ class Carried:
     card: Path | None = None  # The starting model's own.
 
     @classmethod
-    def of(
-        cls,
-        start: str,
-        published: PreTrainedConfig,
-        model: PreTrainedModel,
-        same_tokenizer: bool,
-        unmerged: Collection[str] = (),
-    ) -> Self:
-        """What `model` lacks of `start`. `published` is the config of that, and `unmerged` is as in `Loaded`."""
+    def of(cls, start: str, published: PreTrainedConfig, model: PreTrainedModel, same_tokenizer: bool) -> Self:
+        """What `model` lacks of `start`, whose config is `published`."""
         carried = cls(start, vocab_size(published))
         reasons = _LEFT_OUT | ({} if same_tokenizer else _OF_THE_TOKENIZER)
         for name, folder, is_adapter in _layers(start):
             if is_adapter:
-                carried.add_adapter(folder, unmerged)
+                carried.add_adapter(folder, model)
             else:
                 carried._add_tensors(tensor_readers(folder), skeleton(type(model), published), model.config)
             carried._add_files(name, folder, reasons)
         return carried
 
-    def add_adapter(self, folder: Path, unmerged: Collection[str]) -> None:
-        """Its tensors that were not merged, such as a classifier."""
+    def add_adapter(self, folder: Path, model: PreTrainedModel) -> None:
+        """Its tensors that are not merged into `model`, such as a classifier."""
         stored = tensor_readers(folder)
-        for name in stored.keys() & unmerged:
+        for name in unplaced(model, stored):
             if "lora_" in name:
                 self._leave("they adapt layers that this recipe's model does not have", name)
             else:

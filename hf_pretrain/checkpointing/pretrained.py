@@ -12,7 +12,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTr
 from ..errors import InputError, explain_remote_code, explain_unfinished_run
 from ..interfaces import Json, ModelLoader
 from ..modeling.facts import is_multimodal, wants_hub_kernels
-from ..modeling.quantization import quantization_of, uses_bitsandbytes
+from ..modeling.quantization import dequantize, quantization_of, uses_bitsandbytes
 from ..modeling.vocabulary import set_vocab_size, vocab_size
 from .adapters import PEFT_PREFIX, adapter_folder, base_of, fit_vocabulary, merge_adapter
 from .stored_tensors import SHARDS, read_tensors
@@ -24,7 +24,6 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 class Loaded(NamedTuple):
     model: PreTrainedModel
     fresh: set[str]  # The weights that no file had.
-    unmerged: set[str]  # The tensors of an adapter that the model has no place for.
 
 
 def load_config(name: str, trust_remote_code: bool, base: str | None = None) -> PreTrainedConfig:
@@ -73,7 +72,7 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
     if adapter is None and not Path(name, SHARDS).is_dir():
         options |= {"config": config, "use_kernels": wants_hub_kernels(), "output_loading_info": True}
         model, report = loader.from_pretrained(name, **options)
-        return Loaded(model, set(report["missing_keys"]), set())
+        return Loaded(model, set(report["missing_keys"]))
     if "quantization_config" in options:
         raise InputError(f"--load_in_4bit needs a whole model. Make one first: hf-pretrain export {name} --output DIR")
     if adapter is not None:
@@ -82,7 +81,7 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
     is_auto = not issubclass(loader, PreTrainedModel)
     model = loader.from_config(config, **options) if is_auto else loader(config)
     load_weights(model, Path(name), torch.device("cpu"))
-    return Loaded(_with_generation_config(model, Path(name)), set(), set())
+    return Loaded(_with_generation_config(model, Path(name)), set())
 
 
 def load_base(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
@@ -110,17 +109,17 @@ def apply_adapters(
     dtype: torch.dtype | str,
 ) -> Loaded:
     """Merge each set of tensors into `base`, in place. They all have the settings of the adapter in `folder`."""
-    model, fresh, unmerged = base
+    model, fresh = base
     if uses_bitsandbytes(model.config):  # The adapter has learnt to correct these values, and not the original ones.
-        model.dequantize(model.dtype)
+        dequantize(model)
         if dtype == torch.float32:
             model.float()
     for number, tensors in enumerate(adapters):
         if number == 0:
             fit_vocabulary(model, folder, tensors, vocab_size(config) if (folder / "config.json").exists() else None)
-        unmerged = unmerged | merge_adapter(model, folder, tensors)
+        merge_adapter(model, folder, tensors)
         fresh = fresh - {name.removeprefix(PEFT_PREFIX) for name in tensors}
-    return Loaded(_with_generation_config(model, folder), fresh, unmerged)
+    return Loaded(_with_generation_config(model, folder), fresh)
 
 
 def _with_generation_config(model: PreTrainedModel, folder: Path) -> PreTrainedModel:

@@ -65,7 +65,8 @@ def _generate(
     sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature > 0 else {"do_sample": False}
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, **sampling)[0]  # type: ignore[operator]
     framing = {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "cls", "sep", "pad")}
-    return readable(tokenizer, [token for token in output.tolist() if token not in framing]).rstrip("\ufffd")
+    text = readable(tokenizer, [token for token in output.tolist() if token not in framing], one_line=False)
+    return text.rstrip("\ufffd")
 
 
 def _fill(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ids: torch.Tensor) -> str:

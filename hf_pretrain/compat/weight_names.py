@@ -39,3 +39,8 @@ def as_published(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> di
 def needs_fp32(model: PreTrainedModel, name: str) -> bool:
     """Whether the model keeps this tensor in fp32, whatever the others are in."""
     return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._keep_in_fp32_modules_strict or ())
+
+
+def save_every_tensor(model: PreTrainedModel) -> None:
+    """Marian does not save its positions, as if they were fixed. But once it has been loaded, they train."""
+    model._keys_to_ignore_on_save = set()

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -68,7 +69,9 @@ class Source:
         """The model that its run began from. Of a local folder, only the run's `settings.json` has the path."""
         run = self.folder.absolute().parent if self.is_checkpoint else self.folder
         path, name = read_settings(run / SETTINGS).get("model_name_or_path"), self.origin and self.origin.name
-        return path if path and name in (None, path, Path(path).resolve().name) else name or None
+        found = path if path and name in (None, path, Path(path).resolve().name) else name or None
+        is_local = self.checkpoint and "model_name_or_path" in self.checkpoint.metadata.local_settings
+        return os.path.abspath(found) if found and is_local else found  # Never to be looked up on the Hub.
 
 
 def check_together(sources: Sequence[Source], trust_remote_code: bool) -> None:

@@ -47,12 +47,11 @@ class StockModel:
         """`start` is the model that the run began from, if it has moved. `trust` allows that model's own code."""
         first = sources[0]
         config = load_config(str(first.folder), trust, start)
-        start = start or (base_of(first.folder) if first.is_adapter else first.start)
+        start = start or first.start or (base_of(first.folder) if first.is_adapter else None)
         loader: ModelLoader = PinyinInputModel if hasattr(config, "max_context") else loader_for(config)
         options = {"trust_remote_code": trust} if loader is not PinyinInputModel else {}
-        unmerged: set[str] = set()
         if first.is_adapter:
-            model, unmerged = _merged(sources, loader, config, str(start), dtype, trust)
+            model = _merged(sources, loader, config, str(start), dtype, trust)
             empty, readers = skeleton(type(model), model.config), _emptying(model)
             if hasattr(model, "generation_config"):
                 empty.generation_config = model.generation_config
@@ -66,7 +65,7 @@ class StockModel:
         empty.config.architectures = [class_name(empty)]
         tokenizer = load_tokenizer(tokenizer_source(str(first.folder), start), trust)
         known = first.origin.added_ids[0] if first.origin and first.origin.added_ids else len(tokenizer)
-        carried = _carried(first, start, empty, known == len(tokenizer), unmerged, trust)
+        carried = _carried(first, start, empty, known == len(tokenizer), trust)
         return cls(empty, tokenizer, dtype, carried, known, readers)
 
     def tensors(self, with_carried: bool = True) -> NamedTensors:
@@ -124,7 +123,7 @@ def _merged(
     start: str,
     dtype: torch.dtype | None,
     trust: bool,
-) -> tuple[PreTrainedModel, set[str]]:
+) -> PreTrainedModel:
     """The mean of the merged models. The mean of the adapters' two factors would give another product."""
     first, stored = sources[0], [tensor_readers(source.folder) for source in sources]
     trained_in = getattr(torch, first.origin.dtype) if first.origin else torch.float32
@@ -148,10 +147,10 @@ def _merged(
     shared = {name: read() for name, read in _mean(stored, sources).items() if "lora_" not in name}
     share = {name: 1 / len(sources) if re.search(r"lora_(embedding_)?B", name) else 1 for name in stored[0]}
     adapters = (shared | {name: own[name]() * share[name] for name in own.keys() - shared.keys()} for own in stored)
-    model, fresh, unmerged = apply_adapters(base, first.folder, config, adapters, loaded_in)
+    model, fresh = apply_adapters(base, first.folder, config, adapters, loaded_in)
     if names := sorted(fresh & dict(model.named_parameters()).keys()):
         raise InputError(f"Neither {start} nor {first.folder} has {names[0]}. Export the run's final model instead.")
-    return model, unmerged
+    return model
 
 
 def _emptying(model: PreTrainedModel) -> dict[str, Reader]:
@@ -174,7 +173,7 @@ def _check_complete(empty: PreTrainedModel, readers: dict[str, Reader], folder: 
 
 
 def _carried(
-    source: Source, start: str | None, empty: PreTrainedModel, same_tokenizer: bool, unmerged: set[str], trust: bool
+    source: Source, start: str | None, empty: PreTrainedModel, same_tokenizer: bool, trust: bool
 ) -> Carried | None:
     """A checkpoint lacks what the run keeps of its starting model. Any other folder brings its own."""
     if not source.is_checkpoint and not source.is_adapter:
@@ -193,5 +192,5 @@ def _carried(
     same_tokenizer &= vocab_size(published) == vocab_size(empty.config)
     carried = Carried.of(start, published, empty, same_tokenizer)
     if source.is_adapter and not source.is_checkpoint:
-        carried.add_adapter(source.folder, unmerged)
+        carried.add_adapter(source.folder, empty)
     return carried

@@ -164,8 +164,8 @@ def _signature(card: str) -> str:
 def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, str]:
     if architecture == "PinyinInputModel":
         return None, _TYPE
-    vocabulary = (folder / "tokenizer.json").read_text(encoding="utf-8") if (folder / "tokenizer.json").exists() else ""
-    is_chinese = all(f'"{character}"' in vocabulary for character in "今天气很") and "WordPiece" in vocabulary
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")) if (folder / "tokenizer.json").exists() else None
+    is_chinese = tokenizer is not None and all(_is_one_token(tokenizer, character) for character in "今天气很")
     before, after = ("今天天气很", "。") if is_chinese else ("The weather is ", " today.")
     masked = f'f"{before}{{tokenizer.mask_token}}{after}"'
     if architecture.endswith("ForMaskedLM"):
@@ -175,15 +175,19 @@ def _usage(architecture: str, config: Json, folder: Path) -> tuple[str | None, s
         return None, _LOAD.format(auto="AutoModelForSeq2SeqLM", text=text, options="") + _GENERATE
     auto = "AutoModelForMultimodalLM" if "text_config" in config else "AutoModelForCausalLM"
     # A start token belongs in a prompt. An end token, which BERT's template adds too, does not.
-    options = ", add_special_tokens=False" if _ends_texts(vocabulary) else ""
+    options = ", add_special_tokens=False" if _ends_texts(tokenizer) else ""
     load = _LOAD.format(auto=auto, text=f'"{before.strip()}"', options=options)
     return "text-generation", load + _GENERATE
 
 
-def _ends_texts(tokenizer_json: str) -> bool:
-    if not tokenizer_json:
+def _is_one_token(tokenizer: Tokenizer, text: str) -> bool:
+    return text in (tokenizer.decode([index]) for index in tokenizer.encode(text).ids)
+
+
+def _ends_texts(tokenizer: Tokenizer | None) -> bool:
+    if tokenizer is None:
         return True
-    marks = Tokenizer.from_str(tokenizer_json).encode("a").special_tokens_mask
+    marks = tokenizer.encode("a").special_tokens_mask
     return bool(marks and marks[-1])
 
 

@@ -40,9 +40,9 @@ def regressions(before: Mapping[str, float], results: Mapping[str, float]) -> li
     found = []
     for name in corpus_names(results) or [""]:
         key = f"eval_{name}_{metric}" if name else f"eval_{metric}"
-        if key in before and round(results[key], 4) > round(before[key], 4):
+        if key in before and key in results and round(results[key], 4) > round(before[key], 4):
             found.append(
-                f"The final model is worse than the starting model on {name or 'the held-out text'}: "
+                f"The final model is worse than the starting model on {name or 'the held-out text'}, with "
                 f"{results[key]:.4f} {unit}, up from {before[key]:.4f}."
             )
     return found

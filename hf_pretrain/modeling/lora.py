@@ -75,7 +75,7 @@ def add_lora(
     )
     try:
         wrapped = peft.get_peft_model(model, config)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise InputError(
             f"Cannot add LoRA: {' '.join(str(error).split())[:300]} Check --lora_target_modules and --lora_dropout."
         ) from error
@@ -142,9 +142,9 @@ def _token_rows(
 ) -> tuple[list[int] | dict[str, list[int]] | None, set[torch.nn.Parameter]]:
     """The `trainable_token_indices` for `peft`, and the tables that train whole because it cannot pick their rows."""
     embedding, head, modules = model.get_input_embeddings(), model.get_output_embeddings(), dict(model.named_modules())
-    tables = [(names, one) for names, one, _ in (token_tables(model) if ids else []) if one.requires_grad]
+    tables = [entry for entry in (token_tables(model) if ids else []) if entry[1].requires_grad]
     # peft would tie every tied table to the input embedding.
-    has_other_ties = any(len(names) > 1 and one.ndim > 1 and one is not embedding.weight for names, one in tables)
+    has_other_ties = any(len(names) > 1 and one.ndim > 1 and one is not embedding.weight for names, one, _ in tables)
 
     def can_pick(owner: str) -> bool:
         """peft finds a module by the end of its name, and replaces its `forward`."""
@@ -152,12 +152,12 @@ def _token_rows(
         return is_unique and not has_other_ties and (_is_plain(module) or hasattr(module, "embed_scale"))
 
     by_rows, rest = [], set()
-    for names, table in tables:
+    for names, table, dim in tables:
         owners = [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
         owners.sort(key=lambda owner: model.get_submodule(owner) is not embedding)
         if not fits_model:
             by_rows += [owner for owner in owners[:1] if model.get_submodule(owner) in (embedding, head)]
-        elif owners and table not in whole and all(map(can_pick, owners)):
+        elif owners and dim == 0 and table not in whole and all(map(can_pick, owners)):
             by_rows.append(owners[0])
         else:
             rest.add(cast(torch.nn.Parameter, table))
@@ -239,8 +239,8 @@ def merging(model: PreTrainedModel, settings: "PeftConfig", name: str = "default
         wrapped.merge_and_unload()
     own = model.state_dict(keep_vars=True)
     are_equal = all(torch.equal(own[names[0]], own[other]) for names in tied for other in names[1:])
-    for names in tied if are_equal else ():
-        for other in names[1:]:
-            replace_tensor(model, other, own[names[0]])
+    for first, *others in tied:
+        for other in others:
+            replace_tensor(model, other, own[first] if are_equal else copy.deepcopy(own[other]))
     for part in tying:
         part.tie_word_embeddings = are_equal

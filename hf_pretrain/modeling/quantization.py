@@ -3,9 +3,11 @@
 import importlib.util
 
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from ..errors import InputError
+from .facts import skeleton
 
 NF4_BYTES = 4.127 / 8  # For each weight, with its share of the scales.
 
@@ -27,3 +29,12 @@ def quantization_of(config: PreTrainedConfig | None) -> dict[str, object]:
 
 def uses_bitsandbytes(config: PreTrainedConfig | None) -> bool:
     return any(quantization_of(config).get(f"load_in_{bits}bit") for bits in (4, 8))
+
+
+def dequantize(model: PreTrainedModel) -> None:
+    """Give it back its own layers. transformers would leave GPT-2's matrices transposed."""
+    model.dequantize(model.dtype)
+    for name, own in skeleton(type(model), model.config).named_modules():
+        if isinstance(own, Conv1D) and isinstance(layer := model.get_submodule(name), torch.nn.Linear):
+            own.weight, own.bias = torch.nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            model.set_submodule(name, own)

@@ -32,7 +32,7 @@ def set_vocab_size(config: PreTrainedConfig, size: int) -> None:
 
 
 def embedding_rows(model: PreTrainedModel) -> int:
-    return cast(torch.nn.Embedding, model.get_input_embeddings()).num_embeddings
+    return full_shape(cast(torch.nn.Embedding, model.get_input_embeddings()).weight)[0]
 
 
 def token_tables(model: PreTrainedModel) -> list[tuple[list[str], torch.Tensor, int]]:

@@ -28,6 +28,7 @@ from ..evaluation.evaluation import Evaluation
 from ..evaluation.held_out_loss import held_out_loss
 from ..interfaces import CollateFn, Json
 from ..loss.computer import LossComputer
+from ..metrics.results import as_columns, results_table
 from ..modeling.token_ids import ids_of
 from ..storage import digest
 from ..text.tokenization.vocabulary import Vocabulary
@@ -60,7 +61,9 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
         results = _measure(builder, own, collator, held_out)
     gc.collect()
     torch.cuda.empty_cache()
-    kept = {f"eval_{name}": value for name, value in results.items() if not grew or name.endswith("bits_per_byte")}
+    if results := {f"eval_{name}": value for name, value in results.items()}:
+        logger.info("The published model, with its own tokenizer:\n%s", as_columns(results_table({}, results)))
+    kept = {name: value for name, value in results.items() if not grew or name.endswith("bits_per_byte")}
     return {"rows": rows, "results": kept}
 
 

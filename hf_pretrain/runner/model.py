@@ -16,6 +16,7 @@ from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.metadata import Origin, Switches
 from ..checkpointing.pretrained import has_tokenizer, load_config, load_pretrained, tokenizer_source, with_every_part
 from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
+from ..compat.weight_names import save_every_tensor
 from ..distributed.topology import Topology
 from ..errors import InputError, first_line
 from ..interfaces import Json, ModelLoader
@@ -46,8 +47,7 @@ class LoadReport(NamedTuple):
 
     weights: str | None = None  # Their digest.
     new_ids: range = range(0)
-    fresh: frozenset[str] = frozenset()  # This and the next are as in `Loaded`.
-    unmerged: frozenset[str] = frozenset()
+    fresh: frozenset[str] = frozenset()  # The weights that no file had.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ class ModelBuilder:
                 options["quantization_config"] = four_bits(self.dtype)
             if args.load_in_4bit or uses_bitsandbytes(config):
                 options["device_map"] = {"": args.device}
-            model, fresh, unmerged = load_pretrained(self.loader(config), args.model_name_or_path, config, options)
+            model, fresh = load_pretrained(self.loader(config), args.model_name_or_path, config, options)
         if getattr(model, "is_quantized", False) and not uses_bitsandbytes(model.config):
             raise InputError(
                 f"{args.model_name_or_path} is quantized with {quantization_of(config)['quant_method']}, which cannot "
@@ -157,9 +157,10 @@ class ModelBuilder:
         if names := sorted(fresh & dict(model.named_parameters()).keys()):
             more = f" and {len(names) - 4} more" * (len(names) > 4)
             logger.warning("%s lacks %s%s. They start fresh.", args.model_name_or_path, ", ".join(names[:4]), more)
+        save_every_tensor(model)
         weights = weights_digest(model, fresh, self.dtype)
         new_ids = grow_embeddings(model, self.tokenizer, args)
-        return model, LoadReport(weights, new_ids, frozenset(fresh), frozenset(unmerged))
+        return model, LoadReport(weights, new_ids, frozenset(fresh))
 
     def _check_quantization(self, config: PreTrainedConfig) -> None:
         args, name, topology = self.args, self.args.model_name_or_path, Topology.of(self.args)

@@ -29,7 +29,7 @@ class StartingModel:
 
         def find() -> Json:
             published, same_tokenizer = load_config(name, args.trust_remote_code), not report.new_ids
-            self._carried = Carried.of(name, published, model, same_tokenizer, report.unmerged)
+            self._carried = Carried.of(name, published, model, same_tokenizer)
             self._carried.log()
             return inherited_header(name, self._carried.card)
 

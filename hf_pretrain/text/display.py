@@ -13,12 +13,14 @@ _WIDE = "\u2014\u2018-\u2026\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 _SPACE_BY_WIDE = re.compile(f"(?<=[{_WIDE}]) | (?=[{_WIDE}])")
 
 
-def readable(tokenizer: "PreTrainedTokenizerBase", ids: Iterable[int], limit: int | None = None) -> str:
-    """One line of text, special tokens included, cut off after `limit` characters."""
+def readable(
+    tokenizer: "PreTrainedTokenizerBase", ids: Iterable[int], limit: int | None = None, one_line: bool = True
+) -> str:
+    """The text, special tokens included, cut off after `limit` characters."""
     text = str(tokenizer.decode([int(token) for token in ids if token >= 0], clean_up_tokenization_spaces=False))
     if type(tokenizer.backend_tokenizer.model).__name__ == "WordPiece":  # It puts a space after every character.
         text = _SPACE_BY_WIDE.sub("", text)
-    text = printable(text)
+    text = printable(text) if one_line else re.sub(r"[^\n\t]+", lambda found: printable(found[0]), text)
     return text if limit is None or len(text) <= limit else text[:limit] + "…"
 
 

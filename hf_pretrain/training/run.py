@@ -39,7 +39,7 @@ from .arguments import PretrainArguments
 from .checks.divergence import DivergenceGuard
 from .checks.extension import check_extension
 from .checks.isolation import check_causality, check_isolation
-from .checks.setup import check_forward, check_launch, check_model, check_savable
+from .checks.setup import check_launch, check_model, check_savable, explain_forward_errors
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
@@ -156,8 +156,6 @@ class TrainingRun:
         """Run the checks that need a forward pass. Call this once the model can run on its device."""
         collator = self.collator.collator if isinstance(self.collator, ModelColumnsOnly) else self.collator
         with self.accelerator.autocast():
-            if self._recipe_metadata is not None:
-                check_forward(self.loss_computer, collator, self.args.device)
             check_causality(self.model, collator, self.args.device, is_resumed=self.checkpoint is not None)
             check_isolation(self.model, collator, self.args.device)
             self.loss_computer.check_head(self.args.device)
@@ -229,7 +227,8 @@ class TrainingRun:
     def loss(self, wrapper: torch.nn.Module, batch: Batch, num_labels: torch.Tensor | int | None) -> torch.Tensor:
         """A micro-batch's part of the mean over the step's `num_labels`. `wrapper` is the prepared model."""
         keep_gradients_sharded(self.model)
-        score = self.loss_computer(wrapper, batch)
+        with self._on_trial():
+            score = self.loss_computer(wrapper, batch)
         self._correct = score.correct
         if score.router_loss is not None:
             self.stats.add_router_loss(score.router_loss)
@@ -265,7 +264,7 @@ class TrainingRun:
     def evaluate(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
         where = self.topology, self.accelerator.device, self.args.eval_batch_size
         evaluation = Evaluation(self.loss_computer, self.collator, stream, *where, self._before_eval_batch, on_batch)
-        with self.accelerator.autocast():
+        with self.accelerator.autocast(), self._on_trial():
             return evaluation.run(self.evaluators)
 
     @contextlib.contextmanager
@@ -302,6 +301,11 @@ class TrainingRun:
             return None
         self.folder.wait_for_backup()
         return publish(self._repo, self.folder.path, message, STOP_REQUESTS.overdue)
+
+    def _on_trial(self) -> contextlib.AbstractContextManager[None]:
+        """Until a recipe has taken a step, a model that fails is one that does not suit it."""
+        is_new = self._recipe_metadata is not None and self.step == 0
+        return explain_forward_errors(self.model) if is_new else contextlib.nullcontext()
 
     def _seek_data(self) -> None:
         args, plan, stored = self.args, self.plan, self.checkpoint.position if self.checkpoint else None

@@ -4,9 +4,11 @@ import json
 import re
 
 import pytest
+import torch
 import transformers as tf
 
 from hf_pretrain import PinyinInputModel
+from hf_pretrain.cli import main
 
 from ..launching import flags
 from ..recipes.test_continued import publish
@@ -56,6 +58,10 @@ def test_it_trains_evaluates_saves_and_resumes(recipe, backend, finished, text, 
     assert not matrix.equal(matrix.bfloat16().float())  # It has more digits than a 16-bit copy would.
 
     assert_gives_its_tensors(folder / "checkpoint-4", folder)
+    main(["export", str(folder / "checkpoint-4"), "--output", str(exported := tmp_path / "exported")])
+    assert_identical(exported, folder)
+    assert all(read(exported / path.name) == read(path) for path in folder.glob("[cg]*config.json"))
+    assert read(exported / "config.json") == read(folder / "config.json")
     assert "Resuming" in train(text, copy_halfway(folder, tmp_path), recipe, backend).check()
     assert_identical(tmp_path, folder)
 
@@ -125,6 +131,10 @@ def test_lora_with_new_tokens(recipe, backend, text, tmp_path):
     only = f"--max_steps 0 --validation_file {text} --model_name_or_path"
     for name, model in (("merged", whole), ("adapter", whole / "checkpoint-4")):
         train(None, tmp_path / name, recipe, more=f"{only} {model}").check()
+    main(["export", str(whole / "checkpoint-4"), "--output", str(tmp_path / "exported")])
+    assert_identical(tmp_path / "exported", whole)
+    frozen = next(name for name in tensors(start) if "norm" in name)  # It trained in 16 bits, and is not rounded.
+    assert torch.equal(tensors(whole)[frozen], tensors(start)[frozen])
     merged, apart = (read(tmp_path / name / "eval_results.json")["eval_loss"] for name in ("merged", "adapter"))
     assert merged == pytest.approx(apart, rel=BF16 if backend == "zero3" else 1e-5)
 

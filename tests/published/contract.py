@@ -72,7 +72,9 @@ def check(family, start, text, out, mode):
     assert any(not torch.equal(before[name], after[name]) for name in before if before[name].shape == after[name].shape)
 
     main(["export", str(out / "checkpoint-2"), "--output", str(out / "exported")])
-    torch.testing.assert_close(load_file(out / "exported/model.safetensors"), after, atol=1e-6, rtol=0)
+    exported = load_file(out / "exported/model.safetensors")
+    torch.testing.assert_close({name: exported[name] for name in after}, after, atol=1e-6, rtol=0)
+    assert not any(LOADERS[family].from_pretrained(out / "exported", output_loading_info=True)[1].values())
     return None
 
 

@@ -36,7 +36,7 @@ SIZES = {
     "(moe_)?num_(local_)?experts|n_routed_experts|mamba_n(um)?_heads": 4,
     "num_experts_per_tok|moe_topk|moe_k|linear_num_.*_heads|mm_tokens_per_image": 2,
     "n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
-    "vocab_size(_per_layer_input)?|decoder_vocab_size": SIZE,
+    "vocab_size(_per_layer_input)?|(decoder|src|tgt)_vocab_size": SIZE,
     "mamba_d_ssm|max_position_embeddings|n_positions": 64,
     "num_kv_shared_layers": 0,
 }
@@ -80,6 +80,8 @@ def small_settings(config):
             settings[name] = {"p": 0, "b": 1}.get(name[0], 2)
         elif re.search("token_(id|index)$", name) and type(value) is int:
             settings[name] = next(media, len(SPECIAL) - 1)
+    if config.model_type.endswith(("t5", "switch_transformers")):
+        settings["decoder_start_token_id"] = 0
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
     return settings | CHANGES.get(config.model_type, {})

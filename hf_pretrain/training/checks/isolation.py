@@ -6,7 +6,7 @@ import torch
 
 from ...collators.causal import DataCollatorForCausalLM
 from ...device_batch import DeviceBatch
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ...interfaces import Batch
 from ...modeling.facts import bare_model, class_name, config_of
 from ...modeling.inputs import DECODERS, model_inputs
@@ -29,7 +29,12 @@ def check_causality(model: torch.nn.Module, collator: object, device: torch.devi
     if not isinstance(collator, DataCollatorForCausalLM) or config is None or (name in DECODERS and not is_switched):
         return
     is_later = (torch.arange(6) >= 3).expand(2, 6)
-    if _leaks(model, collator, is_later, {"attention_mask": torch.ones(2, 6, dtype=torch.int64)}, device):
+    try:
+        leaks = _leaks(model, collator, is_later, {"attention_mask": torch.ones(2, 6, dtype=torch.int64)}, device)
+    except Exception as error:  # It may need longer rows, or other inputs. If it cannot train, its first batch says so.
+        logger.warning("Cannot check that %s is causal: %s", name, first_line(error))
+        return
+    if leaks:
         switch = "is_decoder" if hasattr(config, "is_decoder") else "is_causal"
         fix = f"Try --config_overrides {switch}=true, or use" if getattr(config, switch, None) is False else "Use"
         message = f"{name} lets a token see later ones, so its loss on the next token would mean nothing."

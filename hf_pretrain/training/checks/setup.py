@@ -1,25 +1,22 @@
 """Check the launch, the model and the first save, before the first step."""
 
+import contextlib
 import logging
 import os
 import re
 import tempfile
-from typing import cast
+from collections.abc import Iterator
 
 import torch
 from accelerate import Accelerator
 from transformers import GenerationConfig
 
-from ...device_batch import DeviceBatch
 from ...distributed.collectives import check_one_job, rank
 from ...distributed.topology import Topology
 from ...errors import InputError, first_line
 from ...interfaces import TextCollator, tokenizer_of
-from ...loss.computer import KNOWN_MODELS, LossComputer
-from ...loss.head_probe import probe_batch
-from ...modeling.facts import bare_model, class_name, config_of
-from ...modeling.probing import probing
-from ...modeling.tensors import reshard
+from ...loss.computer import KNOWN_MODELS
+from ...modeling.facts import bare_model, class_name, config_of, original_class
 from ...modeling.token_ids import sub_configs
 from ..arguments import PretrainArguments
 
@@ -86,23 +83,22 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
         logger.warning(message)
 
 
-def check_forward(computer: LossComputer, collator: object, device: torch.device) -> None:
-    """Refuse an architecture that cannot give a loss from token ids alone. Every rank must call this."""
-    name = class_name(bare_model(computer.model))
-    if name in KNOWN_MODELS or not type(collator).__module__.startswith("hf_pretrain.collators"):
-        return
-    batch = DeviceBatch.from_host(probe_batch(len(cast(TextCollator, collator).vocabulary)), device)
+@contextlib.contextmanager
+def explain_forward_errors(model: torch.nn.Module) -> Iterator[None]:
+    """For the rarer architectures of transformers, which may need other inputs, and may fail in any way."""
     try:
-        with probing(computer.model, device, training=True), torch.no_grad():
-            computer(computer.model, batch)
-    except torch.OutOfMemoryError:
+        yield
+    except (InputError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # An unknown model may fail in any way.
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        bare = bare_model(model)
+        if class_name(bare) in KNOWN_MODELS or not original_class(bare).__module__.startswith("transformers.models"):
+            raise
+        reason = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
         raise InputError(
-            f"{name} fails on a trial batch of token ids, with {type(error).__name__}: {first_line(error).rstrip('.')}. "
-            "Check that it trains on text alone, and any --config_overrides or --lora_target_modules."
+            f"{class_name(bare)} fails on its first batch, with {reason}. "
+            "Check that it trains on text alone with this recipe, and any --config_overrides or --lora_target_modules."
         ) from error
-    reshard(computer.model)
 
 
 def check_savable(model: torch.nn.Module, collator: object) -> None:

@@ -1,0 +1,14 @@
+import pytest
+
+from ..parts import documents, write_jsonl
+from .contract import publish
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("text") / "text.jsonl", documents(60))
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return publish(tmp_path / "start", "causal", "llama")
