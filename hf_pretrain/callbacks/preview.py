@@ -1,5 +1,6 @@
 """Show what the model is fed, and what it makes of it."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sized
 from typing import cast
 
@@ -17,6 +18,8 @@ from ..metrics.meters import show
 from ..modeling.probing import probing
 from .base import AttachedCallback
 from .trackers import reports_to
+
+logger = logging.getLogger(__name__)
 
 _SHOWN_CHARACTERS = 400
 
@@ -89,7 +92,11 @@ class PreviewCallback(AttachedCallback):
             row = with_key(row, index)
         with probing(model, device, training=False), torch.no_grad(), trainer.accelerator.autocast():
             batch = loader.collate_fn([row])
-            outputs = model_outputs(model, {k: v.to(device) for k, v in batch.items() if torch.is_tensor(v)})
+            try:
+                outputs = model_outputs(model, {k: v.to(device) for k, v in batch.items() if torch.is_tensor(v)})
+            except Exception as error:  # A model may train and yet fail to generate. That must not end its run.
+                logger.warning("The example has no output, because the model failed: %r", error)
+                outputs = {}
         texts = describe_row(collator, tokenizer, batch, 0, _SHOWN_CHARACTERS)
         texts.pop("decoder input", None)
         return texts | {name: shown(tokenizer, ids, _SHOWN_CHARACTERS) for name, ids in outputs.items()}

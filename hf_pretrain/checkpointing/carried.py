@@ -70,12 +70,19 @@ class Carried:
         """What `model` lacks of `start`, whose config is `published`."""
         carried = cls(start, vocab_size(published))
         reasons = _LEFT_OUT | ({} if same_tokenizer else _OF_THE_TOKENIZER)
+        is_part = published.model_type != model.config.model_type and hasattr(published, "text_config")
+        published = published.get_text_config() if is_part else published
         for name, folder, is_adapter in _layers(start):
             if is_adapter:
                 carried.add_adapter(folder, model)
             else:
                 carried._add_tensors(tensor_readers(folder), skeleton(type(model), published), model.config)
             carried._add_files(name, folder, reasons)
+        if is_part:
+            carried.left_out["this run began with the language model alone"], carried.tensors = (
+                list(carried.tensors),
+                {},
+            )
         return carried
 
     def add_adapter(self, folder: Path, model: PreTrainedModel) -> None:

@@ -63,6 +63,8 @@ class StockModel:
             readers = _mean([tensor_readers(source.folder) for source in sources], sources)
             _check_complete(empty, readers, first.folder)
         empty.config.architectures = [class_name(empty)]
+        if hasattr(empty.config, "use_cache"):
+            empty.config.use_cache = True  # The Trainer switched it off.
         tokenizer = load_tokenizer(tokenizer_source(str(first.folder), start), trust)
         known = first.origin.added_ids[0] if first.origin and first.origin.added_ids else len(tokenizer)
         carried = _carried(first, start, empty, known == len(tokenizer), trust)

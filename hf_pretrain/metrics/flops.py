@@ -5,7 +5,7 @@ from typing import cast
 import torch
 
 from ..compat.deepspeed import full_shape
-from ..modeling.facts import config_of, head_matrix, output_head
+from ..modeling.facts import LINEAR_CLASSES, class_name, config_of, head_matrix, output_head
 from .step_stats import StepTotals
 
 
@@ -18,9 +18,7 @@ class FlopCounter:
         linear = [
             (name, full_shape(cast(torch.nn.Linear, module).weight).numel())
             for name, module in model.named_modules()
-            if module not in in_head
-            and hasattr(module, "weight")
-            and type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D"))
+            if module not in in_head and class_name(module).endswith(LINEAR_CLASSES) and hasattr(module, "weight")
         ]
         config = config_of(model)
         two_stacks = getattr(config, "is_encoder_decoder", False)

@@ -16,6 +16,7 @@ from ..compat.modules import uncompiled
 from ..interfaces import CausalCollator
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+LINEAR_CLASSES = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")  # How the names of such layers end.
 
 
 def wants_hub_kernels() -> bool:

@@ -12,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..compat.deepspeed import full_shape, gathered, partition_like
 from ..errors import InputError
 from ..text.tokenization.vocabulary import Vocabulary
-from .facts import class_name, config_parts, skeleton
+from .facts import class_name, skeleton
 from .tensors import replace_tensor
+from .token_ids import sub_configs
 
 # The weight of each piece, relative to the piece before it. The model has learnt to predict the first piece.
 _DECAY = 0.5
@@ -25,9 +26,9 @@ def vocab_size(config: PreTrainedConfig) -> int:
 
 
 def set_vocab_size(config: PreTrainedConfig, size: int) -> None:
-    """Also in the config's parts, and in fields such as `vocab_size_per_layer_input` that have the same value."""
+    """Also in the config's text parts, and in fields such as `vocab_size_per_layer_input` that have the same value."""
     old = vocab_size(config)
-    for part in config_parts(config):
+    for part in (*_text_parts(config), config.get_text_config()):
         part.update({name: size for name, value in vars(part).items() if "vocab_size" in name and value == old})
 
 
@@ -96,6 +97,11 @@ def start_rows(table: torch.Tensor, pieces: list[list[int]], size: int) -> None:
     for index, ids in enumerate(pieces, size):
         weights = _DECAY ** torch.arange(len(ids), dtype=torch.float32, device=table.device)
         table[index] = table[ids].float().movedim(0, -1) @ weights / weights.sum() if ids else average
+
+
+def _text_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Not a vision tower's, whose own vocabulary may happen to be as large."""
+    return [config, *(part for inner in sub_configs(config) for part in _text_parts(inner))]
 
 
 def _no_rows(model: PreTrainedModel, name: str) -> InputError:

@@ -73,7 +73,7 @@ def _measure(
     args, model, batch = builder.args, _published(builder), builder.args.eval_batch_size
     if isinstance(collator, DataCollatorForCausalLM):
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or args.max_length
-        longest = min(positions, own.model_max_length)
+        longest = min(positions if positions > 0 else args.max_length, own.model_max_length)
         parts = held_out.parts if isinstance(held_out, HeldOutStream) else {"": held_out}
         rows = {name: list(_own_rows(part, collator, Vocabulary.of(own), longest)) for name, part in parts.items()}
         held_out = HeldOutStream(rows, max(map(len, rows.values())), _pooled(held_out))

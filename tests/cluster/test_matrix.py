@@ -11,6 +11,7 @@ from hf_pretrain import PinyinInputModel
 from hf_pretrain.cli import main
 
 from ..launching import flags
+from ..published import contract
 from ..recipes.test_continued import publish
 from .as_gpus import pretend
 from .ranks import run
@@ -60,8 +61,8 @@ def test_it_trains_evaluates_saves_and_resumes(recipe, backend, finished, text, 
     assert_gives_its_tensors(folder / "checkpoint-4", folder)
     main(["export", str(folder / "checkpoint-4"), "--output", str(exported := tmp_path / "exported")])
     assert_identical(exported, folder)
-    assert all(read(exported / path.name) == read(path) for path in folder.glob("[cg]*config.json"))
-    assert read(exported / "config.json") == read(folder / "config.json")
+    for path in (*folder.glob("config.json"), *folder.glob("generation_config.json")):
+        assert read(exported / path.name) == read(path)
     assert "Resuming" in train(text, copy_halfway(folder, tmp_path), recipe, backend).check()
     assert_identical(tmp_path, folder)
 
@@ -152,3 +153,32 @@ def test_a_deepspeed_file_follows_the_settings_that_go_by_rule(text, tmp_path):
     words.pop(at := words.index("--per_device_train_batch_size")), words.pop(at)
     output = run("causal_lm", words, "ddp", precision="no", before=pretend).check(75)
     assert "ZeRO-2" in output and "16 rows (8 x 1 accumulated x 2 device(s))" in output
+
+
+def test_qlora_runs_under_ddp_and_is_refused_where_weights_are_sharded(text, tmp_path):
+    more = f"--model_name_or_path {publish(tmp_path / 'start')} --use_peft --load_in_4bit --learning_rate 1e-2"
+    train(text, whole := tmp_path / "whole", "causal_lm", "ddp", more=more).check()
+    train(text, cut := copy_halfway(whole, tmp_path / "cut"), "causal_lm", "ddp", more=more).check()
+    assert_identical(cut, whole)
+    assert "need one process or DDP" in train(text, tmp_path / "no", "causal_lm", "fsdp2", more=more).check(2)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "backend", "more"),
+    [
+        ("causal", "mixtral", "fsdp2_large", ""),  # Its shards have fused experts, and its published files do not.
+        ("causal", "qwen3_moe", "fsdp2", "--use_peft"),
+        ("multimodal", "llava", "fsdp2", ""),
+        ("multimodal", "llava", "ddp", "--use_peft"),
+        ("encoder", "bert", "fsdp2_large", "--use_peft"),
+        ("encoder", "bert", "zero3", ""),
+    ],
+)
+def test_other_architectures_grow_and_are_exported(family, kind, backend, more, text, tmp_path):
+    start, out = contract.publish(tmp_path / "start", family, kind), tmp_path / "out"
+    more += f" --model_name_or_path {start} --extend_vocab 9" + " --isolate_documents false" * (family != "encoder")
+    train(text, out, contract.RECIPES[family], backend, more=more).check()
+    main(["export", str(out / "checkpoint-4"), "--output", str(tmp_path / "exported")])
+    assert_identical(tmp_path / "exported", out)
+    assert tensors(out).keys() == tensors(start).keys()
+    assert not any(contract.LOADERS[family].from_pretrained(out, output_loading_info=True)[1].values())

@@ -6,14 +6,19 @@ import shutil
 import sys
 
 import pytest
+import torch
+import transformers as tf
 from transformers import AutoTokenizer
 
 from hf_pretrain import InputMethod
+from hf_pretrain.cli import main
 
 from ..launching import flags
 from ..parts import distinct_documents, documents, from_hub, write_jsonl
+from ..published.contract import RECIPES, publish
+from ..text.tokenization.test_tokenizers import publish_digit_tokenizer
 from .ranks import run
-from .runs import copy_halfway, read, series, train, words
+from .runs import copy_halfway, read, series, tensors, train, words
 
 
 @pytest.mark.parametrize("recipe", ["bart", "causal_lm", "t5", "mlm", "pinyin", "accelerate_loop"])
@@ -77,3 +82,33 @@ def test_its_readme_still_runs(released_tree, tmp_path, monkeypatch):
     from_hub(AutoTokenizer, "google-bert/bert-base-chinese")
     exec("\n".join(blocks), names := {})
     assert names["trainer"].state.global_step == 2
+
+
+@pytest.mark.parametrize("release", ["1a417a8"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "kind", "more"),
+    [
+        ("causal", "llama", "--use_peft --bf16 --extend_vocab 9"),  # Its frozen weights were in fp32.
+        ("causal", "llama", ""),  # Its tokenizer's class dropped the rule for digits.
+        ("multimodal", "gemma3", "--use_peft"),  # It adapted the vision tower.
+        ("multimodal", "qwen3_5", ""),  # It loaded the language model alone.
+        ("encoder", "bert", "--use_peft --extend_vocab 9"),  # It did not train the output bias.
+    ],
+)
+def test_its_continued_runs_resume_as_they_were_and_can_be_exported(family, kind, more, released, tmp_path):
+    start, old, new = publish(tmp_path / "start", family, kind), tmp_path / "old", tmp_path / "new"
+    if (kind, more) == ("llama", ""):
+        tf.LlamaForCausalLM(tf.AutoConfig.from_pretrained(start, vocab_size=400)).save_pretrained(start)
+        publish_digit_tokenizer(start)
+    text = write_jsonl(tmp_path / "text.jsonl", [f"{one}  {at}" for at, one in enumerate(documents(99))])
+    more += (
+        f" --model_name_or_path {start} --isolate_documents false"
+        if family != "encoder"
+        else f" --model_name_or_path {start}"
+    )
+    train(text, old, RECIPES[family], more=f"{more} --learning_rate 0.01", before=released).check()
+    train(text, copy_halfway(old, new), RECIPES[family], more=more).check()
+    assert series(new) == pytest.approx(series(old), abs=1e-4)
+    main(["export", str(old / "checkpoint-4"), "--output", str(tmp_path / "exported")])
+    wanted, exported = tensors(old), tensors(tmp_path / "exported")
+    torch.testing.assert_close({name: exported[name] for name in wanted}, wanted)

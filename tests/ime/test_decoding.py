@@ -123,6 +123,8 @@ def test_with_no_context_the_script_is_that_of_the_corpus(load):
         ({"shuangpin": "xiaohe"}, "vsgodeihjl", "中国的长江"),
         ({"shuangpin": "ziranma"}, "bzjy", "北京"),
         ({"shuangpin": "microsoft"}, "xiojbzj;", "西安北京"),
+        ({"shuangpin": "microsoft"}, "uglt", "省略"),
+        ({"shuangpin": "microsoft"}, "uglv", "省略"),
         ({"shuangpin": "sogou"}, "lyse", "绿色"),
         ({"shuangpin": "abc"}, "asgo", "中国"),
         ({"shuangpin": "ziguang"}, "uhg", "中国"),
@@ -188,3 +190,12 @@ def test_everyday_words_with_a_plain_bert(bert, case):
     keys, expected = rest.split("=")
     (session := bert.session(prefix)).press(keys)
     assert session.candidates[0] == (expected, len(keys))
+
+
+@pytest.mark.parametrize(("keys", "character"), {"lo": "咯", "kei": "剋", "tei": "忒", "ou": "区", "dei": "嘚"}.items())
+def test_a_reading_that_no_phrase_has_is_offered(ime, keys, character):
+    assert character in dict(ime.candidates(keys, k=200))
+
+
+def test_a_rare_reading_does_not_bring_a_common_character_to_the_front(ime):
+    assert "区" not in texts(ime, "ou")[:5] and "员" not in texts(ime, "yun")[:5]

@@ -53,6 +53,13 @@ def test_a_t4_trains_in_fp32_as_a_cpu_does_and_resumes(recipe, on_t4, text_file,
     assert_identical(resumed, gpu)
 
 
+def test_lora_on_a_t4_keeps_its_base_in_fp16(on_t4, text_file, tmp_path):
+    start, more = publish(tmp_path / "start"), "--use_peft --learning_rate 0.01 --model_name_or_path"
+    assert "in fp16" in on_t4(text_file, out := tmp_path / "out", "causal_lm", f"{more} {start}")
+    assert read(out / "checkpoint-4/checkpoint.json")["origin"]["dtype"] == "float16"
+    assert series(out, "eval_loss")[-1] < series(out, "eval_loss")[0]
+
+
 def test_a_t4_trains_in_fp16(on_t4, text_file, tmp_path):
     assert "in fp16" in on_t4(text_file, tmp_path, "causal_lm", "--fp16 --num_previews 0")
     assert series(tmp_path)[-1] < series(tmp_path)[0]
@@ -77,7 +84,11 @@ def test_an_h100_in_fp32_and_in_bf16_starts_as_a_cpu_does(values, text_file, tmp
     assert torch.get_float32_matmul_precision() == "high"  # Inductor asks this.
 
 
-@pytest.mark.parametrize("more", ["", "--use_peft --torch_compile --gradient_checkpointing"], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more",
+    ["", "--use_peft --torch_compile --gradient_checkpointing", "--use_peft --extend_vocab 9"],
+    ids=["full", "lora", "tokens"],
+)
 def test_a_local_model_is_continued_with_no_network(more, values, always_compiled, no_network, text_file, tmp_path):
     start, gpu, resumed = publish(tmp_path / "start", num_hidden_layers=2), tmp_path / "gpu", tmp_path / "resumed"
     more += f" --model_name_or_path {start} --learning_rate 0.01"

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from benchmarks import lora
 from benchmarks.bench import in_new_process
 from benchmarks.roofline import estimate
 from benchmarks.workloads import WORKLOADS
@@ -11,6 +12,8 @@ from benchmarks.workloads import WORKLOADS
 from ..parts import distinct_documents, write_jsonl
 
 pytestmark = pytest.mark.mock_gpu
+
+CHECKPOINTED = "--global_batch_size 8 --per_device_train_batch_size 1 --activation_checkpointing"
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +51,10 @@ def test_the_plan_covers_the_reserved_memory_closely(name, setup, step):
     found = step(name, setup)
     assert 1 <= found.steps.planned_bytes / found.reserved_bytes <= 1.25
     assert any("attention" in operator for operator in found.by_operator)  # The math kernel has no such operator.
+
+
+@pytest.mark.parametrize(("setup", "most"), [("LoRA", 22e9), ("QLoRA", 8e9)])
+def test_a_7b_model_fits_a_24_gb_card_with_the_advised_settings(setup, most):
+    found = lora.measure(lora.SETUPS[setup], None if setup == "LoRA" else CHECKPOINTED)
+    assert found.flags == CHECKPOINTED and found.reserved_bytes < most
+    assert 1 <= found.planned_bytes / found.reserved_bytes <= 1.25

@@ -67,8 +67,8 @@ def check(family, start, text, out, mode):
 
     before, after = (load_file(folder / "model.safetensors") for folder in (start, out))
     assert before.keys() <= after.keys(), before.keys() - after.keys()
-    for name, tensor in before.items():  # A few models have one more row than tokens.
-        assert after[name].shape == tuple(n + (size - SIZE) * (n - SIZE in (0, 1)) for n in tensor.shape), name
+    for name, tensor in before.items():  # A few models have more rows than tokens.
+        assert after[name].shape == tuple(n + (size - SIZE) * (n - SIZE in (0, 1, 8)) for n in tensor.shape), name
     assert any(not torch.equal(before[name], after[name]) for name in before if before[name].shape == after[name].shape)
 
     main(["export", str(out / "checkpoint-2"), "--output", str(out / "exported")])

@@ -312,6 +312,10 @@ def test_a_script_can_add_adapters_itself(start, files, tmp_path):
         ("--dtype bfloat16", "--bf16"),
         ("--config_overrides hiden_size=8", "no such field"),
         ("--config_overrides hidden_size=32", "Check --config_overrides"),
+        ('--config_overrides rope_scaling={"type":"yarn"}', "not valid.*factor"),
+        ('--config_overrides rope_scaling={"type":"su"}', "rope type 'su'. Choose from"),
+        ("--config_overrides rope_scaling=4", "Write it like"),
+        ("--tokenizer_kind bpe", "for a tokenizer that the run trains"),
         ("--attn_implementation fastest", "Check --attn_implementation"),
         ('--stages [{"start":0.5,"weights":[1]}]', "one for each of the 2 corpora"),
         ('--stages [{"start":0.9,"weights":[1,1]},{"start":5,"weights":[1,2]}]', "overlap"),
@@ -351,3 +355,48 @@ def test_lora_on_a_tied_head_is_refused(files, tmp_path, capsys):
     start = publish(tmp_path / "start", tie_word_embeddings=True)
     assert train(start, files, tmp_path / "out", "--use_peft --lora_target_modules q_proj lm_head") == 2
     assert "'lm_head', whose weight is tied" in capsys.readouterr().err
+
+
+YARN = {"factor": 3.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "override", "expected"),
+    [
+        ("llama", f"rope_scaling={json.dumps({'rope_type': 'yarn'} | YARN)}", {"rope_type": "yarn"} | YARN),
+        ("llama", 'rope_scaling={"type": "linear", "factor": 2.0}', {"rope_type": "linear", "factor": 2}),
+        ("llama", 'rope_scaling={"type": "linear", "factor": 2.0},rope_scaling=null', {"rope_type": "default"}),
+        ("llama", "rope_theta=5e5", {"rope_type": "default", "rope_theta": 5e5}),
+        ("gemma3_text", 'rope_scaling={"rope_type": "linear", "factor": 8.0}', {"rope_type": "linear", "factor": 8}),
+    ],
+)
+def test_rope_as_model_cards_spell_it_is_merged_into_the_config(kind, override, expected, files, tmp_path):
+    own = {"rope_type": "default", "rope_theta": 3e5}
+    rope = {"full_attention": dict(own), "sliding_attention": dict(own)} if "gemma" in kind else dict(own)
+    start = publish(tmp_path / "start", kind, rope_parameters=rope, head_dim=8)
+    words = flags(files[0], tmp_path / "out", f"--model_name_or_path {start} --max_steps 1 --num_previews 0")
+    assert run_recipe("causal_lm", [*words, "--config_overrides", override]) == 0
+    saved = read(tmp_path / "out/config.json")["rope_parameters"]
+    assert saved.get("full_attention", saved) == own | expected and saved.get("sliding_attention", own) == own
+
+
+@pytest.mark.parametrize("kind", ["gpt2", None])
+def test_with_a_bert_tokenizer_a_prompt_is_encoded_as_in_training(kind, files, batches, tmp_path):
+    start = publish(tmp_path / "start", "gpt2", "wordpiece")
+    more = f"--{'model_name_or_path' if kind else 'tokenizer_name'} {start} --max_steps 1 --num_previews 0"
+    assert run_recipe("causal_lm", flags(files[0], out := tmp_path / "out", more)) == 0
+    tokenizer, own = tf.AutoTokenizer.from_pretrained(out), make_tokenizer("wordpiece")
+    assert dict(tokenizer("今天")) == {"input_ids": own("今天").input_ids[:-1], "attention_mask": [1] * 3}
+    assert batches[0]["input_ids"][0, 0] == own.cls_token_id
+    assert tf.GenerationConfig.from_pretrained(out).eos_token_id == own.sep_token_id
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_added_tokens_in_the_text_train_or_are_named(special, start, batches, tmp_path_factory, tmp_path, capsys):
+    text = tmp_path_factory.getbasetemp() / "gaps.jsonl"  # Both cases share it, and so could share a cached corpus.
+    text.exists() or write_jsonl(text, [f"Ferry {number} left <|gap|> at dawn." for number in range(200)])
+    (grown := tokenizer_named("llama")).add_tokens(["<|gap|>"], special_tokens=special)
+    grown.save_pretrained(tmp_path / "grown")
+    assert train(start, [text], tmp_path / "out", f"--tokenizer_name {tmp_path}/grown --max_steps 1") == 0
+    assert bool(re.search(r"warning: .*<\|gap\|> 200 times.*special_tokens=False", capsys.readouterr().out)) == special
+    assert (len(grown) - 1 in batches[0]["input_ids"]) != special

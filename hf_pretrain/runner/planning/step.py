@@ -16,7 +16,7 @@ from ...loss.computer import KNOWN_MODELS
 from ...loss.cross_entropy import CHUNK_ELEMENTS
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
-from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal, output_head
+from ...modeling.facts import LINEAR_CLASSES, bare_model, class_name, config_of, head_matrix, is_causal, output_head
 from ...modeling.quantization import NF4_BYTES, quantization_of
 from ...training.optim.muon import ROUND_ELEMENTS
 from ...training.optim.optimizers import is_hidden_matrix, looked_up
@@ -88,7 +88,7 @@ class BlockSizes(NamedTuple):
         matrices = {
             f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): weight
             for name, module in model.named_modules()
-            if type(module).__name__.endswith(("Linear", "Linear4bit", "Linear8bitLt", "Conv1D", "Experts"))
+            if type(module).__name__.endswith((*LINEAR_CLASSES, "Experts"))
             for own, weight in module.named_parameters(recurse=False)
             if weight is not head and len(full_shape(weight)) >= 2
         }

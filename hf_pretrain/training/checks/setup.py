@@ -76,7 +76,7 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
     positions = getattr(config, "max_position_embeddings", None)
     if positions and "roberta" in config.model_type:  # Its positions start after the pad id.
         positions -= config.pad_token_id + 1
-    if positions and collator.max_length > positions:
+    if positions and collator.max_length > positions > 0:  # XLNet says -1 for no limit.
         message = f"max_length is {collator.max_length}, but the model has {positions} positions. Lower it."
         if rows_fill:
             raise InputError(message)
