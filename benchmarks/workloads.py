@@ -39,7 +39,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "125m": Workload("causal_lm", "--model_size 125m", 8),
-    "125m, isolated": Workload("causal_lm", "--model_size 125m --isolate_documents", 8),
+    "125m, isolated": Workload("causal_lm", "--model_size 125m --isolate_documents --tokenizer_kind wordpiece", 8),
     "1b": Workload("causal_lm", "--model_size 1b", 16),
     "3b": Workload("causal_lm", "--model_size 3b --config_overrides vocab_size=50048", 8),
     "BART base": Workload("bart", "--model_size base --max_length 512 --vocab_size 32000", 32),

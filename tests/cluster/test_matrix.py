@@ -1,6 +1,7 @@
 """Every recipe under every back end, with the configs as shipped."""
 
 import json
+import os
 import re
 
 import pytest
@@ -182,3 +183,16 @@ def test_other_architectures_grow_and_are_exported(family, kind, backend, more, 
     assert_identical(tmp_path / "exported", out)
     assert tensors(out).keys() == tensors(start).keys()
     assert not any(contract.LOADERS[family].from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def partition_while_loading():
+    os.environ["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "true"
+
+
+def test_a_vocabulary_grows_when_zero3_has_partitioned_it(text, tmp_path):
+    more = f"--model_name_or_path {publish(tmp_path / 'start')} --extend_vocab 20"
+    train(text, alone := tmp_path / "alone", "causal_lm", more=more).check()
+    train(text, out := tmp_path / "out", "causal_lm", "zero3", more=more, before=partition_while_loading).check()
+    assert read(out / "checkpoint-4/checkpoint.json")["origin"]["weights"] is None  # No rank held them whole.
+    assert series(out, "eval_loss") == pytest.approx(series(alone, "eval_loss"), rel=BF16)
+    assert not any(tf.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)[1].values())
