@@ -77,6 +77,7 @@ def _measure(run: Run, text: Path, common: str) -> Result:
             results.append(_train(self.args, run, model, collator, train, held_out))
 
     flags = f"--model_size tiny --max_tokens {run.rows * ROW} --seed {run.seed} --eval_strategy no {common} {run.flags}"
+    flags += " --tokenizer_kind wordpiece"  # The same for every recipe.
     if run.baseline or run.flags.startswith(FIRST_RELEASE):
         flags += " --architecture llama" * (run.recipe == "causal_lm")
     if run.baseline:  # The stock dropout: BART has some, and Llama none.

@@ -13,7 +13,6 @@ from huggingface_hub import ModelCardData, metadata_load
 from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 
-from ..errors import first_line
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.curves import corpus_names, draw, read_history
 from ..metrics.results import pooled_results, regressions, results_before, results_table
@@ -134,18 +133,17 @@ def write_card(
 
 def inherited_header(start: str, card: Path | None) -> Json:
     """What the card of a model that continues `start` declares. `card` is that model's own."""
-    folder, header = Path(start).resolve(), {}
+    folder, header, own = Path(start).resolve(), {}, dict[str, object]()
     name = start if not folder.exists() else folder.name
     if folder.parent.name == "snapshots":  # It is in the Hub's cache.
         name = folder.parent.parent.name.removeprefix("models--").replace("--", "/")
     with contextlib.suppress(ValueError):  # The Hub would refuse the whole upload.
         validate_repo_id(name)
         header["base_model"] = name
-    try:
+    with contextlib.suppress(ValueError, yaml.YAMLError):
         own = (metadata_load(card) if card else None) or {}
-    except (ValueError, yaml.YAMLError) as error:
-        logger.warning("The card of %s cannot be read, so its licence is not passed on: %s", start, first_line(error))
-        own = {}
+    if card and "license" not in own:
+        logger.warning("Found no license in the YAML header of the card of %s, so the new card will name none.", start)
     return header | {key: value for key, value in own.items() if key in ("license", "license_name", "license_link")}
 
 
@@ -206,7 +204,7 @@ def _added_tokens(folder: Path, ids: range) -> str:
 def _terms(inherited: Json, architecture: str) -> list[str]:
     licence = inherited.get("license_name") or inherited.get("license")
     parts = [f"The starting model's licence is {_literal(licence)}. Its terms apply to this model too."] * bool(licence)
-    parts += ["The starting model's card names no licence: check its terms."] * bool(inherited and not licence)
+    parts += ["No licence was found for the starting model. Check its terms."] * bool(inherited and not licence)
     parts += [_DICTIONARY_TERMS] * (architecture == "PinyinInputModel")
     return ["## Licence", "", "\n\n".join(parts), ""] if parts else []
 
