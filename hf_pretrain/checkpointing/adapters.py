@@ -18,7 +18,7 @@ from ..modeling.vocabulary import add_rows, resize, vocab_size
 from ..storage import read_json
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.vocabulary import Vocabulary
-from .manifest import SETTINGS, read_settings
+from .manifest import recorded_start
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -42,7 +42,7 @@ def base_of(adapter: Path) -> str:
     name = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not name:
         raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. Set its base_model_name_or_path.")
-    path = read_settings(adapter.absolute().parent / SETTINGS).get("model_name_or_path")
+    path = recorded_start(adapter.resolve().parent)
     name = path if path and Path(path).resolve().name == name else name
     if not Path(name).exists() and (name.startswith(("/", ".")) or name.count("/") > 1):
         raise InputError(

@@ -31,9 +31,11 @@ from .stored_tensors import INDEX, Reader, tensor_readers
 logger = logging.getLogger(__name__)
 
 _REWRITTEN = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_OLD_WEIGHTS = "they hold the starting weights"
 _LEFT_OUT = {
     "the new card replaces it": "README.md",
-    "they hold the starting weights": (
+    "tokenizer_config.json replaces them": "added_tokens.json special_tokens_map.json",
+    _OLD_WEIGHTS: (
         "model*.safetensors* pytorch_model* tf_model* flax_model* rust_model* consolidated* adapter_* *.gguf *.onnx* "
         "*.tflite *.nemo onnx openvino coreml original metal adapter shards"
     ),
@@ -46,9 +48,7 @@ _LEFT_OUT = {
     "they are hidden": ".* */.* __pycache__",
 }
 _OF_THE_TOKENIZER = {
-    "they describe the tokenizer before it changed": (
-        "*.model *.model.v* *.tiktoken tekken.json vocab.* merges.txt added_tokens.json special_tokens_map.json"
-    )
+    "they describe the tokenizer before it changed": ("*.model *.model.v* *.tiktoken tekken.json vocab.* merges.txt")
 }
 _LARGEST_FILE = 2e9  # A folder on a disk may also hold a corpus.
 _NAMED = 8
@@ -94,6 +94,15 @@ class Carried:
             else:
                 self.tensors[name.removeprefix(PEFT_PREFIX)] = stored[name]
 
+    @classmethod
+    def files_of(cls, folder: Path, names: Collection[str] | None) -> Self:
+        """For a copy of the whole model in `folder`: the files with these `names`, or by default all that belong."""
+        carried = cls(str(folder), 0, files={name: folder / name for name in names or ()})
+        if names is None:
+            carried._add_files(str(folder), folder, _LEFT_OUT)
+            carried.left_out = {why: own for why, own in carried.left_out.items() if own != ["README.md"]}
+        return carried
+
     def log(self) -> None:
         if self.tensors:
             logger.info("The final model keeps these tensors, which do not train: %s.", _listed(self.tensors))
@@ -117,7 +126,9 @@ class Carried:
         """Call this last. A file that is there already stays: the run has written it, or the user."""
         for name, source in self.files.items():
             target = folder / name
-            if not target.exists():
+            if not source.exists():
+                logger.warning("%s is gone, so %s lacks it.", source, folder)
+            elif not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with atomic(target) as draft:
                     shutil.copyfile(source, draft)
@@ -144,26 +155,25 @@ class Carried:
                 self.tensors[prefix * is_bare + name] = stored[name]
 
     def _add_files(self, name: str, folder: Path, reasons: dict[str, str]) -> None:
-        index = read_json(folder / INDEX)["weight_map"].values() if (folder / INDEX).exists() else ()
-        reasons = reasons | {
-            "they hold the starting weights": " ".join({*index, reasons["they hold the starting weights"]})
-        }
+        shards = set(read_json(folder / INDEX)["weight_map"].values()) if (folder / INDEX).exists() else set()
 
         def reason_for(file: str) -> str | None:
             found = (why for why, names in reasons.items() for one in names.split() if fnmatch.fnmatch(file, one))
-            return next(found, None)
+            return _OLD_WEIGHTS if file in shards else next(found, None)
+
+        def fetch(file: str) -> Path:
+            return Path(hf_hub_download(name, file, revision=folder.name)) if on_hub else folder / file
 
         files, on_hub = _files_of(name, folder, lambda inner: reason_for(inner) is None)
+        self.card = fetch("README.md") if "README.md" in files else self.card
         for file in sorted(set(files) - {*_REWRITTEN}):
             top = file.partition("/")[0]
-            if (reason := reason_for(top) or reason_for(file)) is None or file == "README.md":
-                path = Path(hf_hub_download(name, file, revision=folder.name)) if on_hub else folder / file
-                self.card = path if file == "README.md" else self.card
-                reason = reason or (
-                    "they are too large to belong to it" if path.stat().st_size > _LARGEST_FILE else None
-                )
-            if reason:
+            if reason := reason_for(top) or reason_for(file):
                 self._leave(reason, top if reason_for(top) else file)
+            elif (path := fetch(file)).is_dir():
+                self._leave("they are links to folders, or other runs", file)
+            elif path.stat().st_size > _LARGEST_FILE:
+                self._leave("they are too large to belong to a model", file)
             else:
                 self.files[file] = path
 
@@ -205,9 +215,12 @@ def _files_of(name: str, folder: Path, enters: Callable[[str], bool]) -> tuple[l
     files = []
     for parent, inner, names in os.walk(folder):
         relative = {one: Path(parent, one).relative_to(folder).as_posix() for one in [*inner, *names]}
-        files += [relative[one] for one in names if Path(parent, one).is_file()]
-        files += [relative[one] for one in inner if not enters(relative[one])]
-        inner[:] = [one for one in inner if enters(relative[one]) and not Path(parent, one, "train.log").exists()]
+        own = (
+            one for one in inner if not Path(parent, one).is_symlink() and not Path(parent, one, "train.log").exists()
+        )
+        entered = [one for one in own if enters(relative[one])]
+        files += [path for one, path in relative.items() if one not in entered and Path(parent, one).exists()]
+        inner[:] = entered
     return files, False
 
 

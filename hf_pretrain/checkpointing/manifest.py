@@ -9,12 +9,13 @@ import safetensors
 from ..compat.trainer import PICKLED_ARGUMENTS
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import check_format_version, checksum, digest, read_json
+from ..storage import check_format_version, checksum, digest, read_json, write_json
 
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
 SETTINGS = "settings.json"  # It lies beside the checkpoints, and has the full local paths.
+_START = ".start.json"
 
 
 class DamagedCheckpoint(InputError):
@@ -47,6 +48,17 @@ def read_settings(path: Path) -> Json:
         return read_json(path) if path.exists() else {}
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Delete it, and give the data's flags again.") from error
+
+
+def record_start(run: Path, name: str) -> None:
+    """`settings.json` has the starting model as it was typed, which may be a path from another working folder."""
+    write_json(run / _START, {"path": str(Path(name).absolute()) if Path(name).exists() else None})
+
+
+def recorded_start(run: Path) -> str | None:
+    """The model that the run in this folder continues. A folder that is gone never looks like a Hub id."""
+    typed, full = read_settings(run / SETTINGS).get("model_name_or_path"), read_settings(run / _START).get("path")
+    return full if full and (Path(full).exists() or not (typed and Path(typed).exists())) else typed
 
 
 def check_files(folder: Path, manifest: Json, *, checksums: bool = True) -> None:

@@ -32,6 +32,7 @@ class Origin:
     dtype: str = "float32"  # That of the frozen weights.
     added_ids: list[int] = dataclasses.field(default_factory=list)  # The first new token's id, and the last's plus 1.
     header: Json = dataclasses.field(default_factory=dict)  # For the card: `base_model`, and that model's licence.
+    files: list[str] = dataclasses.field(default_factory=list)  # Those of its files that the final folder keeps.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,11 @@ from ..errors import InputError, explain_remote_code, explain_unfinished_run
 from ..interfaces import Json, ModelLoader
 from ..modeling.facts import is_multimodal, wants_hub_kernels
 from ..modeling.quantization import dequantize, quantization_of, uses_bitsandbytes
+from ..modeling.tensors import replace_tensor, tied_groups, weights_digest
 from ..modeling.vocabulary import set_vocab_size, vocab_size
 from .adapters import PEFT_PREFIX, adapter_folder, base_of, fit_vocabulary, merge_adapter
-from .stored_tensors import SHARDS, read_tensors
+from .metadata import Origin
+from .stored_tensors import SHARDS, read_tensors, tensor_readers
 from .weights import load_weights
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
@@ -76,45 +78,66 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
     if "quantization_config" in options:
         raise InputError(f"--load_in_4bit needs a whole model. Make one first: hf-pretrain export {name} --output DIR")
     if adapter is not None:
-        base = load_base(loader, base_of(adapter), config, options)
-        return apply_adapters(base, adapter, config, [dict(read_tensors(adapter))], options["dtype"])
+        return load_merged(loader, adapter, base_of(adapter), config, options)
     is_auto = not issubclass(loader, PreTrainedModel)
     model = loader.from_config(config, **options) if is_auto else loader(config)
+    stored = tensor_readers(Path(name))
+    for names, tensor in tied_groups(model):  # A config may tie a head that has weights of its own, as Flan-T5's does.
+        for other in [one for one in names if one in stored][1:]:
+            replace_tensor(model, other, copy.deepcopy(tensor))
     load_weights(model, Path(name), torch.device("cpu"))
     return Loaded(_with_generation_config(model, Path(name)), set())
 
 
-def load_base(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
+def _load_base(loader: ModelLoader, name: str, config: PreTrainedConfig, options: Json) -> Loaded:
     """The model that an adapter with this `config` was trained on, in the host's memory. It may be quantized."""
     own, config = load_config(name, options.get("trust_remote_code", False)), copy.deepcopy(config)
-    options = dict(options)
     set_vocab_size(config, vocab_size(own))
     config.dtype = None  # So that dtype="auto" goes by the stored weights.
-    if uses_bitsandbytes(config):
-        options["device_map"] = {"": "cpu"}
-        if not quantization_of(own):  # It was quantized as it was loaded.
-            settings = options["quantization_config"] = BitsAndBytesConfig.from_dict(quantization_of(config))
-            options["dtype"] = settings.bnb_4bit_compute_dtype
-            del config.quantization_config
-        else:
-            config.quantization_config = quantization_of(own)
+    if uses_bitsandbytes(config) or uses_bitsandbytes(own):
+        options = options | {"device_map": {"": "cpu"}}
+    if quantization_of(own):
+        config.quantization_config = quantization_of(own)
+    elif uses_bitsandbytes(config):  # It was quantized as it was loaded.
+        settings = BitsAndBytesConfig.from_dict(quantization_of(config))
+        options |= {"quantization_config": settings, "dtype": settings.bnb_4bit_compute_dtype}
+        del config.quantization_config
     return load_pretrained(loader, name, config, options)
 
 
-def apply_adapters(
-    base: Loaded,
+def load_merged(
+    loader: ModelLoader,
     folder: Path,
+    base: str,
     config: PreTrainedConfig,
-    adapters: Iterable[Mapping[str, torch.Tensor]],
-    dtype: torch.dtype | str,
+    options: Json,
+    origin: Origin | None = None,
+    adapters: Iterable[Mapping[str, torch.Tensor]] | None = None,
 ) -> Loaded:
-    """Merge each set of tensors into `base`, in place. They all have the settings of the adapter in `folder`."""
-    model, fresh = base
+    """`base` with the adapter in `folder` merged into it, or else each of `adapters`, which have that one's settings.
+
+    With an `origin`, a base that has other weights is refused.
+    """
+    trained_in = getattr(torch, origin.dtype) if origin else options["dtype"]
+
+    def load(dtype: torch.dtype | str) -> Loaded | None:
+        loaded = _load_base(loader, base, config, options | {"dtype": dtype})
+        return (
+            loaded if not (origin and origin.weights) or origin.weights == weights_digest(*loaded, trained_in) else None
+        )
+
+    # A base that is itself merged has the run's values only in the run's dtype.
+    if not (found := next(filter(None, map(load, dict.fromkeys([options["dtype"], trained_in]))), None)):
+        raise InputError(
+            f"The adapter in {folder} was trained on other weights than {base} has now. To merge it, name the right "
+            f"ones: hf-pretrain export {folder} --model_name_or_path MODEL --output DIR"
+        )
+    model, fresh = found
     if uses_bitsandbytes(model.config):  # The adapter has learnt to correct these values, and not the original ones.
         dequantize(model)
-        if dtype == torch.float32:
-            model.float()
-    for number, tensors in enumerate(adapters):
+    if options["dtype"] == torch.float32:
+        model.float()
+    for number, tensors in enumerate(adapters or [dict(read_tensors(folder))]):
         if number == 0:
             fit_vocabulary(model, folder, tensors, vocab_size(config) if (folder / "config.json").exists() else None)
         merge_adapter(model, folder, tensors)

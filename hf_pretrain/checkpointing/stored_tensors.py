@@ -1,5 +1,6 @@
 """Read a checkpoint's weights without a model, whichever back end wrote them."""
 
+import pickle
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -9,15 +10,23 @@ from typing import Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..modeling.lora import ADAPTER_WEIGHTS
 from ..storage import read_json
 
 SHARDS = "shards"
 INDEX = "model.safetensors.index.json"
 Reader = Callable[[], torch.Tensor]
+DAMAGED_WEIGHTS = (SafetensorError, pickle.UnpicklingError, EOFError)
+
+
+def damaged_weights(name: object, error: Exception) -> InputError:
+    return InputError(
+        f"The weights of {name} are damaged, or are only Git LFS pointers ({first_line(error)[:100]}). "
+        "Download them again."
+    )
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
@@ -36,7 +45,8 @@ def tensor_readers(folder: Path, backend: Literal["mmap", "pread"] = "pread") ->
         return _shard_readers(dcp.FileSystemReader(folder / "pytorch_model_fsdp_0"))
     if paths := _files(folder, "pytorch_model.bin") or [*folder.glob("adapter_model.bin"), *folder.glob("*_fsdp.bin")]:
         stored = (torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)) for path in paths)
-        return {name: tensor.contiguous for tensors in stored for name, tensor in tensors.items()}
+        read = torch.clone if backend == "pread" else torch.detach  # Two names may share one tensor.
+        return {name: partial(read, one.contiguous()) for tensors in stored for name, one in tensors.items()}
     if any(folder.glob("global_step*")):
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 

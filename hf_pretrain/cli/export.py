@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from ..checkpointing.pretrained import load_config
+from ..checkpointing.stored_tensors import DAMAGED_WEIGHTS, damaged_weights
 from ..errors import InputError, first_line
 from ..export.folder import write_folder
 from ..export.sources import Source, check_together
@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
         model = StockModel.of(sources, dtype, args.model_name_or_path, args.trust_remote_code)
     except InputError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except DAMAGED_WEIGHTS as error:
+        raise damaged_weights(", ".join(args.sources), error) from error
+    except (OSError, ValueError) as error:
         advice = "Name a run's output_dir, or one of its checkpoints."
         raise InputError(f"Cannot read {', '.join(args.sources)}: {first_line(error)} {advice}") from error
 

@@ -92,7 +92,7 @@ def _llama_cpp_tensors(model: StockModel, pairs_rotate: bool) -> NamedTensors:
     config, own, width = model.empty.config, model.empty.state_dict(), _head_width(model.empty.config)
     for name, tensor in model.tensors(with_carried=False):
         name = name if name in own else f"model.{name}"
-        if name in own and not (name == "lm_head.weight" and config.tie_word_embeddings):
+        if name in own:
             if pairs_rotate and name.split(".")[-2] in ("q_proj", "k_proj"):
                 tensor = tensor.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
             yield name, tensor

@@ -32,11 +32,11 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, rows:
     model, added = spec["model"], {token["id"] for token in spec["added_tokens"]}
     tokens = vocabulary.tokens + [""] * (rows - len(vocabulary))
     rule = _BYTE_RULES.get((_word_rule(spec), bool(model.get("ignore_merges"))))
-    if model["type"] == "BPE" and vocabulary.family == "bytes" and rule:
+    if model.get("merges") and vocabulary.family == "bytes" and rule:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(rule)
         writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
-    elif model["type"] == "BPE" and vocabulary.family == "sentencepiece" and model["byte_fallback"]:
+    elif model.get("merges") and model["byte_fallback"] and _only_marks_spaces(spec):
         # llama.cpp joins the pair that gives the best-scored piece. An earlier merge is a better one.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
         writer.add_tokenizer_model("llama")
@@ -74,6 +74,13 @@ def _word_rule(spec: Json) -> str:
         else:
             names.append("digits" if step.get("individual_digits") else "?")
     return " ".join(names) if spec["normalizer"] in (None, {"type": "NFC"}) else "?"
+
+
+def _only_marks_spaces(spec: Json) -> bool:
+    """Whether all that it does to a text is to write each space as ▁, and perhaps to put one first."""
+    steps = [*(spec["normalizer"] or {}).get("normalizers", [spec["normalizer"]]), spec["pre_tokenizer"]]
+    plain = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    return any(steps) and all(not step or step in plain or step.get("split") is False for step in steps)
 
 
 def _add_roles(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 from ..checkpointing.adapters import adapter_folder
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import config_differences
-from ..checkpointing.manifest import MANIFEST, SETTINGS, DamagedCheckpoint, read_settings
+from ..checkpointing.manifest import MANIFEST, DamagedCheckpoint, read_settings, recorded_start
 from ..checkpointing.metadata import Origin
 from ..checkpointing.pretrained import tokenizer_source
 from ..checkpointing.resume import newest_checkpoint
@@ -23,6 +24,7 @@ from ..text.tokenization.tokenizers import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+_FREE_SETTINGS = re.compile("^max_(steps|tokens)|epochs|eval|logging|save|preview")
 _FREE_LORA_FIELDS = ("base_model_name_or_path", "inference_mode", "lora_dropout", "peft_version")
 
 
@@ -66,9 +68,9 @@ class Source:
 
     @property
     def start(self) -> str | None:
-        """The model that its run began from. Of a local folder, only the run's `settings.json` has the path."""
-        run = self.folder.absolute().parent if self.is_checkpoint else self.folder
-        path, name = read_settings(run / SETTINGS).get("model_name_or_path"), self.origin and self.origin.name
+        """The model that its run began from. Of a local folder, only the run's folder has the path."""
+        run = self.folder.resolve().parent if self.is_checkpoint else self.folder
+        path, name = recorded_start(run), self.origin and self.origin.name
         found = path if path and name in (None, path, Path(path).resolve().name) else name or None
         is_local = self.checkpoint and "model_name_or_path" in self.checkpoint.metadata.local_settings
         return os.path.abspath(found) if found and is_local else found  # Never to be looked up on the Hub.
@@ -77,8 +79,9 @@ class Source:
 def check_together(sources: Sequence[Source], trust_remote_code: bool) -> None:
     """Only weights that grew from the same ones have a useful mean."""
     for one, other in itertools.combinations(sources, 2):
-        if one.folder.samefile(other.folder):
-            raise InputError(f"{other.folder} is named twice, so it would count double in the mean. Name it once.")
+        paths = [source.checkpoint.path if source.checkpoint else source.folder for source in (one, other)]
+        if paths[0].samefile(paths[1]):
+            raise InputError(f"The weights of {other.folder} are named twice, and would count double. Name them once.")
     first, *others = sources
     for other in others:
         if difference := _difference(first, other, trust_remote_code):
@@ -108,7 +111,9 @@ def _difference(one: Source, other: Source, trust_remote_code: bool) -> str | No
     # Two runs from fresh weights drift apart even if they share a seed. One run may change its settings on the way.
     in_one_folder = one.checkpoint.path.parent.samefile(other.checkpoint.path.parent)
     runs = [_run_of(checkpoint, in_one_folder) for checkpoint in (one.checkpoint, other.checkpoint)]
-    return next((f"they are of two runs, whose {key} differs" for key in runs[0] if runs[0][key] != runs[1][key]), None)
+    return next(
+        (f"they are of two runs, whose {key} differs" for key in runs[0] if runs[0][key] != runs[1].get(key)), None
+    )
 
 
 def _config(path: Path) -> Json:
@@ -118,7 +123,6 @@ def _config(path: Path) -> Json:
 
 
 def _run_of(checkpoint: Checkpoint, seed_only: bool) -> Json:
-    settings, data = checkpoint.metadata.settings, checkpoint.position and checkpoint.position.fingerprint
-    return {"seed": settings.get("seed")} | (
-        {} if seed_only else {"learning rate": settings.get("learning_rate"), "data": data}
-    )
+    settings = {name: value for name, value in checkpoint.metadata.settings.items() if not _FREE_SETTINGS.search(name)}
+    data = checkpoint.position and checkpoint.position.fingerprint
+    return {"seed": settings.get("seed")} | ({} if seed_only else settings | {"data": data})

@@ -14,14 +14,14 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..checkpointing.adapters import base_of
 from ..checkpointing.carried import Carried
-from ..checkpointing.pretrained import apply_adapters, load_base, load_config, loader_for, tokenizer_source
+from ..checkpointing.pretrained import has_tokenizer, load_config, load_merged, loader_for, tokenizer_source
 from ..checkpointing.stored_tensors import Reader, tensor_readers
 from ..compat.weight_names import as_published, loaded_as, needs_fp32
 from ..errors import InputError, first_line
 from ..interfaces import ModelLoader
 from ..modeling.facts import class_name, skeleton
 from ..modeling.quantization import quantization_of
-from ..modeling.tensors import tied_groups, weights_digest
+from ..modeling.tensors import tied_groups
 from ..modeling.vocabulary import vocab_size
 from ..pinyin.model import PinyinInputModel
 from ..text.tokenization.tokenizers import load_tokenizer
@@ -66,8 +66,7 @@ class StockModel:
         if hasattr(empty.config, "use_cache"):
             empty.config.use_cache = True  # The Trainer switched it off.
         tokenizer = load_tokenizer(tokenizer_source(str(first.folder), start), trust)
-        known = first.origin.added_ids[0] if first.origin and first.origin.added_ids else len(tokenizer)
-        carried = _carried(first, start, empty, known == len(tokenizer), trust)
+        carried, known = _carried(first, start, empty, len(tokenizer), trust)
         return cls(empty, tokenizer, dtype, carried, known, readers)
 
     def tensors(self, with_carried: bool = True) -> NamedTensors:
@@ -130,18 +129,6 @@ def _merged(
     first, stored = sources[0], [tensor_readers(source.folder) for source in sources]
     trained_in = getattr(torch, first.origin.dtype) if first.origin else torch.float32
     loaded_in = torch.float32 if (dtype or trained_in) == torch.float32 or len(sources) > 1 else "auto"
-    try:
-        base = load_base(loader, start, config, {"dtype": loaded_in, "trust_remote_code": trust})
-    except OSError as error:
-        raise InputError(
-            f"{first.folder} holds an adapter, and its base model {start} cannot be loaded: {first_line(error)} "
-            "Say where it is with --model_name_or_path."
-        ) from error
-    if first.origin and first.origin.weights not in (None, weights_digest(base.model, base.fresh, trained_in)):
-        raise InputError(
-            f"{first.folder} was trained on other weights than those of {start}. Name the right ones with "
-            "--model_name_or_path."
-        )
     if len(sources) > 1 and any(
         "lora_" in name and not re.search(r"lora_(embedding_)?[AB]", name) for name in stored[0]
     ):
@@ -149,7 +136,14 @@ def _merged(
     shared = {name: read() for name, read in _mean(stored, sources).items() if "lora_" not in name}
     share = {name: 1 / len(sources) if re.search(r"lora_(embedding_)?B", name) else 1 for name in stored[0]}
     adapters = (shared | {name: own[name]() * share[name] for name in own.keys() - shared.keys()} for own in stored)
-    model, fresh = apply_adapters(base, first.folder, config, adapters, loaded_in)
+    options = {"dtype": loaded_in, "trust_remote_code": trust}
+    try:
+        model, fresh = load_merged(loader, first.folder, start, config, options, first.origin, adapters)
+    except OSError as error:
+        raise InputError(
+            f"{first.folder} holds an adapter, and its base model {start} cannot be loaded: {first_line(error)} "
+            "Say where it is with --model_name_or_path."
+        ) from error
     if names := sorted(fresh & dict(model.named_parameters()).keys()):
         raise InputError(f"Neither {start} nor {first.folder} has {names[0]}. Export the run's final model instead.")
     return model
@@ -175,13 +169,13 @@ def _check_complete(empty: PreTrainedModel, readers: dict[str, Reader], folder: 
 
 
 def _carried(
-    source: Source, start: str | None, empty: PreTrainedModel, same_tokenizer: bool, trust: bool
-) -> Carried | None:
-    """A checkpoint lacks what the run keeps of its starting model. Any other folder brings its own."""
+    source: Source, start: str | None, empty: PreTrainedModel, tokens: int, trust: bool
+) -> tuple[Carried | None, int]:
+    """What a checkpoint lacks of its starting model, and how many of the `tokens` that model had."""
     if not source.is_checkpoint and not source.is_adapter:
-        return Carried.of(str(source.folder), empty.config, empty, True) if source.checkpoint is None else None
+        return Carried.files_of(source.folder, source.origin.files if source.origin else None), tokens
     if start is None:
-        return None
+        return None, tokens
     try:
         published = load_config(start, trust)
     except (OSError, ValueError) as error:
@@ -190,9 +184,10 @@ def _carried(
             "To keep them, say where it is with --model_name_or_path.",
             *(start, first_line(error)),
         )
-        return None
-    same_tokenizer &= vocab_size(published) == vocab_size(empty.config)
-    carried = Carried.of(start, published, empty, same_tokenizer)
+        return None, tokens
+    own = tokenizer_source(start)
+    known = len(load_tokenizer(own, trust)) if has_tokenizer(own) else min(vocab_size(published), tokens)
+    carried = Carried.of(start, published, empty, known == tokens)
     if source.is_adapter and not source.is_checkpoint:
         carried.add_adapter(source.folder, empty)
-    return carried
+    return carried, known

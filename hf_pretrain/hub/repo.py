@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..errors import InputError, first_line
-from ..storage import read_json
 from . import uploader
 
 BACKUP_FOLDER = "last-checkpoint"
@@ -40,7 +39,7 @@ def model_files(folder: Path) -> list[Path]:
     """Those of a folder's files that belong to its model. Of its Python files, the ones that loading it imports."""
     files = {path for pattern in _PUBLISHED.split() for path in folder.glob(pattern) if path.is_file()}
     for path in [path for path in files if path.name.endswith("config.json")]:
-        classes = json.dumps(read_json(path).get("auto_map"))
+        classes = path.read_text(encoding="utf-8", errors="replace").partition('"auto_map"')[2].partition("}")[0]
         for module in (folder / f"{name}.py" for name in re.findall(r'"([\w-]+)\.\w+"', classes)):
             if module.exists():
                 from transformers.dynamic_module_utils import get_relative_import_files

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..compat.deepspeed import full_shape, without_zero3_init
 from ..errors import InputError
 from ..storage import atomic
 from .facts import class_name, config_parts, is_causal, is_multimodal, original_class, without_adapters
-from .tensors import replace_tensor, tied_groups
+from .tensors import replace_tensor, tie, tied_groups
 from .vocabulary import token_tables
 
 if TYPE_CHECKING:
@@ -143,8 +144,10 @@ def _token_rows(
     """The `trainable_token_indices` for `peft`, and the tables that train whole because it cannot pick their rows."""
     embedding, head, modules = model.get_input_embeddings(), model.get_output_embeddings(), dict(model.named_modules())
     tables = [entry for entry in (token_tables(model) if ids else []) if entry[1].requires_grad]
-    # peft would tie every tied table to the input embedding.
+    # If the config ties any tables, peft gives them all the input embedding's rows.
     has_other_ties = any(len(names) > 1 and one.ndim > 1 and one is not embedding.weight for names, one, _ in tables)
+    is_tied = getattr(head, "weight", None) is embedding.weight
+    has_other_ties |= getattr(model.config, "tie_word_embeddings", False) and not is_tied
 
     def can_pick(owner: str) -> bool:
         """peft finds a module by the end of its name, and replaces its `forward`."""
@@ -161,7 +164,7 @@ def _token_rows(
             by_rows.append(owners[0])
         else:
             rest.add(cast(torch.nn.Parameter, table))
-    if [modules.get(owner) for owner in by_rows] == [embedding] and getattr(head, "weight", None) is embedding.weight:
+    if [modules.get(owner) for owner in by_rows] == [embedding] and is_tied:
         return list(ids), rest
     return {owner: list(ids) for owner in by_rows} or None, rest
 
@@ -214,7 +217,8 @@ def merged_copy(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> Pre
     base, wrapper = cast(PreTrainedModel, without_adapters(model)), cast("PeftModel", model)
     with no_init_weights():
         plain = original_class(base)(copy.deepcopy(base.config))
-    plain.tie_weights()
+    wrappers = re.compile(r"\.(base_layer|token_adapter|original_module)\b")
+    tie(plain, ([wrappers.sub("", name) for name in names] for names, _ in tied_groups(base)))
     if hasattr(base, "generation_config"):
         plain.generation_config = base.generation_config
     dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())

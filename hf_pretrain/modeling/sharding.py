@@ -17,10 +17,10 @@ from ..compat.fsdp import apply_fsdp2
 from ..compat.modules import enable_activation_checkpointing
 from ..distributed.collectives import on_main, rank, world_size
 from ..distributed.topology import Topology
-from ..interfaces import Json
-from .tensors import assign_from_main, parameters_on_disk, tied_groups
+from .tensors import assign_from_main, parameters_on_disk, tie, tied_groups
 
 Facts = TypeVar("Facts")
+_Groups = list[tuple[list[str], torch.dtype]]  # For each tensor: its names, and its dtype.
 
 
 def build_model(
@@ -36,23 +36,24 @@ def build_model(
             return build()
     built: list[PreTrainedModel] = []
 
-    def build_on_disk() -> tuple[type[PreTrainedModel], PreTrainedConfig, GenerationConfig | None, Json, Facts]:
+    def build_on_disk() -> tuple[type[PreTrainedModel], PreTrainedConfig, GenerationConfig | None, _Groups, Facts]:
         scratch = Path(str(args.output_dir))
         with parameters_on_disk(scratch), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
             model, facts = build()
         built.append(model)
-        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
-        return type(model), model.config, getattr(model, "generation_config", None), dtypes, facts
+        groups = [(names, tensor.dtype) for names, tensor in tied_groups(model)]
+        return type(model), model.config, getattr(model, "generation_config", None), groups, facts
 
-    kind, config, generation_config, dtypes, facts = on_main(build_on_disk)
+    kind, config, generation_config, groups, facts = on_main(build_on_disk)
     if rank() == 0:
         return built[0], facts
     with no_init_weights():
         model = kind(copy.deepcopy(config))
-    model.tie_weights()
-    for names, tensor in tied_groups(model):
-        if tensor.dtype != dtypes[names[0]]:
-            tensor.data = torch.empty_like(tensor, dtype=dtypes[names[0]])
+    tie(model, (names for names, _ in groups))
+    own = model.state_dict(keep_vars=True)
+    for (name, *_), dtype in groups:
+        if own[name].dtype != dtype:
+            own[name].data = torch.empty_like(own[name], dtype=dtype)
     if generation_config is not None:
         model.generation_config = generation_config
     return model, facts

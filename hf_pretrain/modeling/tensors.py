@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -44,6 +44,14 @@ def tied_groups(model: torch.nn.Module, *, trainable_only: bool = False) -> list
 def replace_tensor(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
     owner, _, own = name.rpartition(".")
     setattr(model.get_submodule(owner), own, tensor)
+
+
+def tie(model: torch.nn.Module, groups: Iterable[Sequence[str]]) -> None:
+    """Make each group of names one tensor. `tie_weights` goes by the config, which may tie more than the model has."""
+    own = model.state_dict(keep_vars=True)
+    for names in ([name for name in group if name in own] for group in groups):
+        for other in names[1:]:
+            replace_tensor(model, other, own[names[0]])
 
 
 def weights_digest(model: torch.nn.Module, skipped: Collection[str], dtype: torch.dtype) -> str | None:

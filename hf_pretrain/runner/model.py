@@ -15,6 +15,7 @@ from ..checkpointing.adapters import adapter_folder
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.metadata import Origin, Switches
 from ..checkpointing.pretrained import has_tokenizer, load_config, load_pretrained, tokenizer_source, with_every_part
+from ..checkpointing.stored_tensors import DAMAGED_WEIGHTS, damaged_weights
 from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
 from ..compat.weight_names import save_every_tensor
 from ..distributed.topology import Topology
@@ -70,8 +71,12 @@ class ModelBuilder:
 
     def origin(self, report: LoadReport) -> Origin:
         name, new = self.args.model_name_or_path, report.new_ids
+        # Otherwise the published tokenizer merely has more tokens than its model has rows.
+        is_changed = self.args.extend_vocab or self.args.add_unknown_characters or self.args.tokenizer_name
         dtype = str(self.dtype).removeprefix("torch.")
-        return Origin(name and public_name(name), report.weights, dtype, [new.start, new.stop] if new else [])
+        return Origin(
+            name and public_name(name), report.weights, dtype, [new.start, new.stop] if new and is_changed else []
+        )
 
     def lora_defaults(self, model: PreTrainedModel) -> Json:
         """Values for the flags, where the usual ones do not suit the model."""
@@ -195,6 +200,8 @@ class ModelBuilder:
             yield
         except InputError:
             raise
+        except DAMAGED_WEIGHTS as error:
+            raise damaged_weights(self.args.model_name_or_path, error) from error
         except (OSError, ValueError, ImportError, RuntimeError, StrictDataclassError) as error:
             name = self.args.model_name_or_path or self.args.config_name or "the model"
             given = " and ".join(f"--{flag}" for flag in _MODEL_FLAGS if getattr(self.args, flag))

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..arithmetic import ceil_div
 from ..callbacks.preview import PreviewCallback
-from ..checkpointing.manifest import SETTINGS, TRAINER_STATE
+from ..checkpointing.manifest import SETTINGS, TRAINER_STATE, record_start
 from ..checkpointing.metadata import CheckpointMetadata
 from ..checkpointing.migrations import keep_settings_file
 from ..checkpointing.weights import load_weights, save_weights
@@ -172,9 +172,14 @@ class Recipe(Generic[Arguments]):
             self._settings.update(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
         model, report = builder.build()
         origin = checked_origin(args, builder.origin(report), checkpoint)
-        if args.model_name_or_path and args.trains and not args.dry_run and not stands_in(args, checkpoint):
-            self._start = StartingModel(builder, model, report)
-            origin = dataclasses.replace(origin, header=self._start.header)
+        if stands_in(args, checkpoint) and origin.name:
+            message = (
+                "A checkpoint stands in for %s, so the final model will lack any of its tensors that do not train."
+            )
+            logger.warning(message, origin.name)
+        elif origin.name and args.model_name_or_path and args.trains and not args.dry_run:
+            self._start = StartingModel(builder, model, report, origin)
+            origin = self._start.origin
         self._metadata = dataclasses.replace(self._metadata, origin=origin)
         if args.use_peft:
             defaults = builder.lora_defaults(model).items()
@@ -366,6 +371,8 @@ class Recipe(Generic[Arguments]):
                 keep_settings_file(folder, self._checkpoint.metadata.command)
             set_files_aside(folder, self._checkpoint, will_train=run.step < run.plan.max_steps)
             write_json(folder / SETTINGS, self._settings.values)
+            if self._start is not None:
+                record_start(folder, str(self.args.model_name_or_path))
             start_history(folder, history)
             announce(run, self.args, self._data.file_names())
         if self.args.model_name_or_path and run.step == 0:  # To show what training changes.

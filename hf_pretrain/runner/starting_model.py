@@ -1,5 +1,6 @@
 """What a run needs of the model that it continues, beside the weights that it trains."""
 
+import dataclasses
 from pathlib import Path
 
 import torch
@@ -7,7 +8,8 @@ from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
 from ..checkpointing.carried import Carried, add_tensors
-from ..checkpointing.pretrained import load_config, load_pretrained
+from ..checkpointing.metadata import Origin
+from ..checkpointing.pretrained import load_config, load_merged
 from ..compat.deepspeed import without_zero3_init
 from ..data.sampling.stream import SampleStream
 from ..distributed.collectives import on_main
@@ -23,17 +25,21 @@ from .model import LoadReport, ModelBuilder
 class StartingModel:
     """Every rank must make one. It finds all that the final folder needs now, so that nothing is missing at the end."""
 
-    def __init__(self, builder: ModelBuilder, model: PreTrainedModel, report: LoadReport) -> None:
+    def __init__(self, builder: ModelBuilder, model: PreTrainedModel, report: LoadReport, origin: Origin) -> None:
         self._builder, self._config, self._new_ids = builder, model.config, report.new_ids
-        args, name = builder.args, str(builder.args.model_name_or_path)
+        self._name, trust = str(builder.args.model_name_or_path), builder.args.trust_remote_code
+        # A pinyin model's own new weights start at zero, which leaves it the BERT that it was.
+        self._lacks_weights = bool(report.fresh & dict(model.named_parameters()).keys()) and not hasattr(
+            model, "reads_labels"
+        )
 
-        def find() -> Json:
-            published, same_tokenizer = load_config(name, args.trust_remote_code), not report.new_ids
-            self._carried = Carried.of(name, published, model, same_tokenizer)
+        def find() -> Origin:
+            self._carried = Carried.of(self._name, load_config(self._name, trust), model, not origin.added_ids)
             self._carried.log()
-            return inherited_header(name, self._carried.card)
+            header = inherited_header(self._name, self._carried.card)
+            return dataclasses.replace(origin, header=header, files=sorted(self._carried.files))
 
-        self.header = on_main(find)  # For the card.
+        self.origin = on_main(find)
 
     @property
     def has_rounded_weights(self) -> bool:
@@ -41,14 +47,17 @@ class StartingModel:
         return self._builder.args.use_peft and (self._builder.dtype != torch.float32 or uses_bitsandbytes(self._config))
 
     def baseline(self, stored: Json, collator: CollateFn, held_out: SampleStream) -> Json:
-        return find_baseline(self._builder, stored, bool(self._new_ids), collator, held_out)
+        if self._lacks_weights:  # Its score would be that of random weights.
+            return {"results": {}}
+        return find_baseline(self._builder, stored, bool(self.origin.added_ids), collator, held_out)
 
     @without_zero3_init()
     def merged(self, adapter: Path) -> PreTrainedModel:
         """The published weights, read again in their own dtype, with the run's saved adapter in them."""
         options = self._builder.options() | {"dtype": "auto", "attn_implementation": None}
+        loader = self._builder.loader(self._config)
         with patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-            return load_pretrained(self._builder.loader(self._config), str(adapter), self._config, options).model
+            return load_merged(loader, adapter, self._name, self._config, options, self.origin).model
 
     def carry_into(self, folder: Path) -> None:
         """On rank 0, once the model and the tokenizer are saved."""

@@ -196,3 +196,15 @@ def test_a_vocabulary_grows_when_zero3_has_partitioned_it(text, tmp_path):
     assert read(out / "checkpoint-4/checkpoint.json")["origin"]["weights"] is None  # No rank held them whole.
     assert series(out, "eval_loss") == pytest.approx(series(alone, "eval_loss"), rel=BF16)
     assert not any(tf.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def test_a_head_that_only_the_config_calls_tied_is_sharded_as_its_own(text, tmp_path):
+    start = contract.with_own_head(contract.publish(tmp_path / "start", "seq2seq", "t5"))
+    train(
+        text, out := tmp_path / "out", "t5", "fsdp2_large", more=f"--model_name_or_path {start} --objective span"
+    ).check()
+    only = f"--max_steps 0 --validation_file {text} --objective span --model_name_or_path"
+    for name, model in (("final", out), ("shards", out / "checkpoint-4")):
+        train(None, tmp_path / name, "t5", more=f"{only} {model}").check()
+    final, shards = (read(tmp_path / name / "eval_results.json")["eval_loss"] for name in ("final", "shards"))
+    assert final == shards and not torch.allclose(tensors(out)["lm_head.weight"], tensors(out)["shared.weight"])

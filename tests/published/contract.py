@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 import transformers as tf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from hf_pretrain.cli import main
 from hf_pretrain.runner import recipe
@@ -34,6 +34,12 @@ RECIPES = {"causal": "causal_lm", "multimodal": "causal_lm", "encoder": "mlm", "
 def publish(folder, family, kind, **changes):
     tiny_model(family, kind, **changes).save_pretrained(folder)
     byte_tokenizer("<s> $A" if RECIPES[family] == "causal_lm" else "<s> $A </s>").save_pretrained(folder)
+    return folder
+
+
+def with_own_head(folder):
+    stored = load_file(folder / "model.safetensors")
+    save_file(stored | {"lm_head.weight": 0.1 * torch.randn(SIZE, 32)}, folder / "model.safetensors")
     return folder
 
 

@@ -83,3 +83,15 @@ def test_one_that_cannot_be_merged_gets_the_true_reason(settings, change, messag
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert train("causal", path.parent, text, tmp_path / "out")[0] == 2
     assert re.search(f"error: .*{message}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("first", ["", "--load_in_4bit"])
+def test_lora_in_16_bits_on_an_adapter_of_ours(first, llama, text, tmp_path):
+    assert train("causal", llama, text, one := tmp_path / "one", f"--use_peft {first}")[0] == 0
+    assert (
+        train("causal", one / "adapter", text, two := tmp_path / "two", "--use_peft --bf16 --learning_rate 0")[0] == 0
+    )
+    main(["export", str(two / "checkpoint-2"), "--output", str(tmp_path / "exported")])
+    for folder in (two, tmp_path / "exported"):
+        found, wanted = (load_file(path / "model.safetensors") for path in (folder, one))
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0.01, check_dtype=False)

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from .contract import MODES, check, publish, train
+from .contract import MODES, check, publish, train, with_own_head
 from .tiny import LOADERS, SIZE, logits
 
 SAMPLE = {
@@ -66,6 +66,7 @@ def test_fresh_weights_train_under_lora_and_are_saved(family, kind, lacking, mor
     more += " --use_peft --save_steps 1"
     status, trained = train(family, start, text, whole, more)
     assert status == 0 and "They start fresh" in capsys.readouterr().out
+    assert 'There is no "before"' in (whole / "README.md").read_text()
     assert [train(family, start, text, cut, more + extra)[0] for extra in (" --max_runtime 0.01", "")] == [75, 0]
     assert (cut / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 
@@ -90,3 +91,10 @@ def test_lora_leaves_a_vision_tower_alone_and_adapts_experts(text, tmp_path):
         changed = " ".join(name for name in before if not torch.equal(before[name], after[name]))
         assert changes in changed and stays not in changed
         assert not any(stays in name for name in load_file(out / "adapter/adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize(("family", "kind"), [("causal", "llama"), ("seq2seq", "t5")])
+def test_a_head_that_only_the_config_calls_tied_stays_its_own(family, kind, text, tmp_path):
+    """As Flan-T5's is."""
+    start = with_own_head(publish(tmp_path / "start", family, kind, tie_word_embeddings=True))
+    assert {mode: check(family, start, text, tmp_path / mode, mode) for mode in MODES} == dict.fromkeys(MODES)

@@ -20,6 +20,7 @@ from .contract import publish, train
 from .tiny import SIZE, byte_tokenizer, tiny_model
 
 FILES = {"preprocessor_config.json": "{}", "LICENSE": "Terms.", "1_Pooling/config.json": "{}", "tokenizer.model": "x"}
+FILES["speech/voices.txt"] = "No pattern of ours knows it."
 CARD = "---\nlicense: other\nlicense_name: own-terms\nlicense_link: LICENSE\nbase_model: someone/else\n---\nTheir card."
 
 
@@ -33,11 +34,14 @@ def add_files(folder, files):
 def test_each_file_is_kept_or_the_log_says_why_not(more, text, tmp_path):
     start, out = publish(tmp_path / "start", "multimodal", "gemma3"), tmp_path / "out"
     add_files(start, FILES | {"README.md": CARD, "onnx/model.onnx": "old", "optimizer.pt": "old", ".env": "key"})
+    add_files(start, {"special_tokens_map.json": "{}"})
+    (start / "link").symlink_to(start / "speech")
     assert train("multimodal", start, text, out, more)[0] == 0
     main(["export", str(out / "checkpoint-2"), "--output", str(tmp_path / "exported")])
+    main(["export", str(out), "--output", str(tmp_path / "copy")])
     reasons = "".join(line for line in (out / "train.log").read_text().splitlines() if "Not kept, since" in line)
-    lost = ["onnx", "optimizer.pt", ".env", *["tokenizer.model"] * ("vocab" in more)]
-    for folder in (out, tmp_path / "exported"):
+    lost = ["onnx", "optimizer.pt", ".env", "link", "special_tokens_map.json", *["tokenizer.model"] * ("vocab" in more)]
+    for folder in (out, tmp_path / "exported", tmp_path / "copy"):
         assert all(name in reasons and not (folder / name).exists() for name in lost)
         assert all((folder / name).read_text() == FILES[name] for name in FILES.keys() - lost)
         card = (folder / "README.md").read_text()
@@ -81,6 +85,29 @@ def test_an_unused_table_grows_with_the_vocabulary_and_a_tied_copy_does_not_come
     )
     assert torch.equal(final["mtp.head.weight"], final["model.embed_tokens.weight"])
     assert "the model computes them: model.layers.*.self_attn.rotary_emb.inv_freq" in (out / "train.log").read_text()
+
+
+def test_unused_tensors_that_share_their_memory_in_a_bin_file_are_both_kept(llama, text, tmp_path):
+    stored, shared = load_file(llama / "model.safetensors"), torch.rand(3)
+    torch.save(stored | {"mtp.a": shared, "mtp.b": shared}, llama / "pytorch_model.bin")
+    (llama / "model.safetensors").unlink()
+    assert train("causal", llama, text, out := tmp_path / "out")[0] == 0
+    main(["export", str(out / "checkpoint-2"), "--output", str(tmp_path / "exported")])
+    for folder in (out, tmp_path / "exported"):
+        assert load_file(folder / "model.safetensors").keys() - stored.keys() == {"mtp.a", "mtp.b"}
+
+
+@pytest.mark.parametrize(("more", "status"), [("", 0), ("--use_peft --bf16", 2)])
+def test_a_start_that_changes_during_the_run_is_noticed(more, status, llama, text, tmp_path, monkeypatch, capsys):
+    def replace_start(run):
+        (llama / "LICENSE").unlink()
+        tiny_model("causal", "llama", initializer_range=0.1).save_pretrained(llama)
+
+    add_files(llama, {"LICENSE": "Terms."})
+    monkeypatch.setattr("hf_pretrain.runner.recipe.leave_if_stopped", replace_start)
+    assert train("causal", llama, text, out := tmp_path / "out", more)[0] == status
+    assert ("trained on other weights" if status else "LICENSE is gone") in "".join(capsys.readouterr())
+    assert (out / "model.safetensors").exists() != (out / "adapter/adapter_model.safetensors").exists()
 
 
 def test_layers_that_an_override_removes_are_named(llama, text, tmp_path, capsys):

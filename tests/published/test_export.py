@@ -90,8 +90,9 @@ def test_the_mean_of_adapters_is_that_of_their_merged_models(kind, text, tmp_pat
     ("more", "reason"),
     [
         ("--seed 1", "two runs, whose seed differs"),
-        ("--learning_rate 0.1", "two runs, whose learning rate differs"),
+        ("--learning_rate 0.1", "two runs, whose (learning_rate|.*_lr_ratio) differs"),
         ("--config_overrides num_attention_heads=8,head_dim=16,num_key_value_heads=4", "head_dim was 32, and is 16"),
+        ("--max_grad_norm 0.5", "two runs, whose max_grad_norm differs"),
         ("--tokenizer_kind wordpiece", "differ|vocab_size"),
     ],
 )
@@ -126,6 +127,22 @@ def test_an_adapter_needs_its_own_base_wherever_that_is(llama, text, tmp_path, c
         )
     assert export(out / "checkpoint-2", "--model_name_or_path", moved, output=tmp_path / "model") == 0
     assert_identical(tmp_path / "model", out)
+
+
+def test_a_start_that_was_named_by_a_relative_path_is_found_from_anywhere(llama, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train("causal", "start", text, "out", "--use_peft")[0] == 0
+    monkeypatch.chdir("out/checkpoint-2")
+    assert export(".", output=tmp_path / "model") == 0
+    assert_identical(tmp_path / "model", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_git_lfs_pointer_is_named(name, llama, text, tmp_path, capsys):
+    (llama / "model.safetensors").unlink()
+    (llama / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    assert export(llama, output=tmp_path / "model") == train("causal", llama, text, tmp_path / "out")[0] == 2
+    assert capsys.readouterr().err.count("only Git LFS pointers") == 2
 
 
 def test_a_whole_checkpoint_does_without_its_start_and_says_so(llama, text, tmp_path, capsys):
@@ -177,7 +194,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path, capsys):
         ([damaged], tmp_path / "new", "not a valid checkpoint"),
         ([tmp_path / "nowhere"], tmp_path / "new", "not a folder"),
         ([mine], tmp_path / "new", "holds no model"),
-        ([run / "checkpoint-1"] * 2, tmp_path / "new", "named twice"),
+        ([run / "checkpoint-3", run], tmp_path / "new", "named twice"),
     ]
     for words, output, message in cases:
         assert export(*words, output=output) == 2 and re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)

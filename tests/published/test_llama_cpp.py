@@ -213,6 +213,16 @@ def test_another_architecture_is_sent_to_the_converter(kind, changes, reason, tm
     assert reason in errors and "convert_hf_to_gguf.py" in errors and not (tmp_path / "out").exists()
 
 
+def test_a_normalizer_that_llama_cpp_lacks_is_refused(tmp_path, capsys):
+    backend = (tokenizer := other_tokenizer("llama2")).backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(" ", "▁")])
+    tokenizer.save_pretrained(tmp_path)
+    tiny_model("causal", "llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    assert (
+        export(tmp_path, "--format", "gguf", output=tmp_path) == 2 and "would not cut text" in capsys.readouterr().err
+    )
+
+
 def test_wordpiece_is_refused(text, tmp_path, capsys):
     assert run_recipe("causal_lm", flags(text, tmp_path / "run", "--max_steps 1 --tokenizer_kind wordpiece")) == 0
     assert export(tmp_path / "run", "--format", "gguf", output=tmp_path / "out.gguf") == 2

@@ -58,7 +58,7 @@ class StateBytes(NamedTuple):
         total = sum(size for _, size in trained)
         packed = _quantized_bytes(model, args)
         frozen = (size / 4 * packed.get(one, one.element_size()) for one, size in sizes if not one.requires_grad)
-        width = next(model.get_input_embeddings().parameters()).element_size() if args.use_peft else 4
+        width = next((one.element_size() for one in model.parameters() if id(one) in tables), 4) if args.use_peft else 4
         return cls(round(sum(frozen)), total, moments, sum(size for _, size in sizes) // 4 * width)
 
 
