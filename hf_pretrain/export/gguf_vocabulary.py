@@ -12,17 +12,19 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..interfaces import Json
-from ..text.tokenization.tokenizers import CAUSAL_WORDS
 from ..text.tokenization.vocabulary import Vocabulary
 
-_THREE_DIGITS = CAUSAL_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # llama.cpp's name for each way to cut words, and whether it takes a word that is a token without merging.
 _BYTE_RULES = {
     ("GPT-2", False): "gpt-2",
     ("digits GPT-2", False): "smollm",
-    (CAUSAL_WORDS, False): "qwen2",
-    (_THREE_DIGITS, False): "smaug-bpe",
-    (_THREE_DIGITS, True): "llama-bpe",
+    (QWEN2_WORDS, False): "qwen2",
+    (LLAMA3_WORDS, False): "smaug-bpe",
+    (LLAMA3_WORDS, True): "llama-bpe",
 }
 
 

@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from hf_pretrain.export import gguf_vocabulary
+from hf_pretrain.export.gguf_vocabulary import LLAMA3_WORDS, QWEN2_WORDS
 from hf_pretrain.text.tokenization.extension import extend_vocabulary
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 
@@ -140,13 +140,16 @@ def test_smollm2_with_added_tokens(real_text, tmp_path):
 
 
 def other_tokenizer(kind):
-    """As Llama 2, Llama 3 and GPT-2 have them, and then extended."""
+    """As Llama 2, Llama 3, Qwen2 and GPT-2 have them, and then extended."""
     backend = Tokenizer(models.BPE(byte_fallback=kind == "llama2", ignore_merges=kind == "llama3"))
     special, bytes_as_pieces = ["<unk>", "<s>", "</s>"], [f"<0x{byte:02X}>" for byte in range(256)] * (kind == "llama2")
     whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "gpt2")
-    words = pre_tokenizers.Split(Regex(gguf_vocabulary._THREE_DIGITS), "isolated")
-    steps = {"llama2": pre_tokenizers.Metaspace(), "llama3": pre_tokenizers.Sequence([words, whole]), "gpt2": whole}
-    backend.pre_tokenizer, backend.decoder = steps[kind], decoders.ByteLevel()
+    words = pre_tokenizers.Split(Regex(QWEN2_WORDS if kind == "qwen2" else LLAMA3_WORDS), "isolated")
+    steps = {"llama2": pre_tokenizers.Metaspace(), "gpt2": whole}
+    backend.pre_tokenizer, backend.decoder = (
+        steps.get(kind, pre_tokenizers.Sequence([words, whole])),
+        decoders.ByteLevel(),
+    )
     alphabet = [] if kind == "llama2" else whole.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=700, special_tokens=special + bytes_as_pieces, initial_alphabet=alphabet, show_progress=False
@@ -183,7 +186,7 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
         ),
         ("llama", "llama3", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "mlp_bias": True}, "fp32"),
         ("mistral", "llama2", {"sliding_window": None}, "fp16"),
-        ("qwen2", "ours", {}, "fp32"),
+        ("qwen2", "qwen2", {}, "fp32"),
         ("qwen3", "gpt2", {"rope_parameters": YARN, "head_dim": 32}, "fp32"),
         ("qwen3", "ours", {}, "bf16"),
     ],

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ...errors import InputError, explain_remote_code, explain_unfinished_run, first_line
 from ..characters import is_han
@@ -22,10 +22,6 @@ T5_TOKENS = [*(f"<extra_id_{number}>" for number in range(100)), "[R]", "[S]", "
 _TRAINING_CHARS = 50_000_000  # More text than this barely changes a vocabulary.
 _PASSAGE_CHARS = 10_000
 
-# Qwen2's rule for words, which llama.cpp knows too. Digits stand alone, and line ends stay together.
-CAUSAL_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 END_OF_TURN = "<|im_end|>"
 # ChatML. TRL's `assistant_only_loss` trains on what the `generation` block encloses.
 _CHAT_TEMPLATE = """\
@@ -135,8 +131,10 @@ def _train_causal_bpe(
     from transformers import PreTrainedTokenizerFast
 
     end, pad, extra = "<|endoftext|>", "<|pad|>", ["<|im_start|>", END_OF_TURN, *extra]
-    words = pre_tokenizers.Split(Regex(CAUSAL_WORDS), "isolated")
-    splitter = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+    # SmolLM's rule, which llama.cpp knows. Qwen2's joins a Chinese comma to the next word: that saved up to 7% of the
+    # tokens, and cost a tiny model 1 to 3% more bits per byte.
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    splitter = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
     backend = _learn_merges(sample(), vocab_size, splitter, [end, pad, *extra], _CHAT_MARKUP)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
