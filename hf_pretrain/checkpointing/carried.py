@@ -1,5 +1,6 @@
 """Carry over what a starting model has and a run does not hold: unused tensors, and the files beside the weights."""
 
+import contextlib
 import dataclasses
 import filecmp
 import fnmatch
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from huggingface_hub import hf_hub_download, list_repo_files
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
@@ -161,8 +162,10 @@ class Carried:
             found = (why for why, names in reasons.items() for one in names.split() if fnmatch.fnmatch(file, one))
             return _OLD_WEIGHTS if file in shards else next(found, None)
 
-        def fetch(file: str) -> Path:
-            return Path(hf_hub_download(name, file, revision=folder.name)) if on_hub else folder / file
+        def fetch(file: str) -> Path | None:
+            with contextlib.suppress(OSError):
+                return Path(hf_hub_download(name, file, revision=folder.name)) if on_hub else folder / file
+            return None
 
         files, on_hub = _files_of(name, folder, lambda inner: reason_for(inner) is None)
         self.card = fetch("README.md") if "README.md" in files else self.card
@@ -170,7 +173,9 @@ class Carried:
             top = file.partition("/")[0]
             if reason := reason_for(top) or reason_for(file):
                 self._leave(reason, top if reason_for(top) else file)
-            elif (path := fetch(file)).is_dir():
+            elif (path := fetch(file)) is None:
+                self._leave("they could not be downloaded", file)
+            elif path.is_dir():
                 self._leave("they are links to folders, or other runs", file)
             elif path.stat().st_size > _LARGEST_FILE:
                 self._leave("they are too large to belong to a model", file)
@@ -200,7 +205,11 @@ def _layers(name: str) -> list[tuple[str, Path, bool]]:
     """The whole model first, then each adapter on it: its name, its folder, and whether it is an adapter."""
     if adapter := adapter_folder(name):
         return [*_layers(base_of(adapter)), (name, adapter, True)]
-    return [(name, Path(str(cached_file(name, "config.json", local_files_only=True))).parent, False)]
+    folder = Path(str(cached_file(name, "config.json", local_files_only=True))).parent
+    for files in () if Path(name).is_dir() else ("model*.safetensors*", "pytorch_model*.bin*"):
+        if not any(folder.glob("model*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+            snapshot_download(name, revision=folder.name, allow_patterns=files)  # For an export on another machine.
+    return [(name, folder, False)]
 
 
 def _files_of(name: str, folder: Path, enters: Callable[[str], bool]) -> tuple[list[str], bool]:

@@ -129,9 +129,8 @@ def _merged(
     first, stored = sources[0], [tensor_readers(source.folder) for source in sources]
     trained_in = getattr(torch, first.origin.dtype) if first.origin else torch.float32
     loaded_in = torch.float32 if (dtype or trained_in) == torch.float32 or len(sources) > 1 else "auto"
-    if len(sources) > 1 and any(
-        "lora_" in name and not re.search(r"lora_(embedding_)?[AB]", name) for name in stored[0]
-    ):
+    is_plain = all(re.search(r"lora_(embedding_)?[AB]", name) for name in stored[0] if "lora_" in name)
+    if len(sources) > 1 and not is_plain:
         raise InputError("Only plain LoRA adapters can be averaged. Export each alone, and then those models.")
     shared = {name: read() for name, read in _mean(stored, sources).items() if "lora_" not in name}
     share = {name: 1 / len(sources) if re.search(r"lora_(embedding_)?B", name) else 1 for name in stored[0]}

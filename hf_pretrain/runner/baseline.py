@@ -18,6 +18,7 @@ from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpointing.pretrained import load_config, load_pretrained
+from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..compat.deepspeed import without_zero3_init
 from ..data.held_out.rows import HeldOutStream
@@ -32,6 +33,7 @@ from ..metrics.results import as_columns, results_table
 from ..modeling.token_ids import ids_of
 from ..storage import digest
 from ..text.tokenization.vocabulary import Vocabulary
+from ..training.checks.isolation import check_causality
 from ..training.checks.setup import check_model
 from ..training.compilation import blocks_of
 from .model import ModelBuilder
@@ -49,7 +51,8 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
     rows = digest({name: [len(part), part.fingerprint()] for name, part in parts.items()}, _pooled(held_out))
     if stored.get("rows") == rows:
         return stored
-    if not (grew or args.load_in_4bit or args.config_overrides or stored):
+    is_changed = isinstance(collator, Collator) and (args.load_in_4bit or args.config_overrides or stored)
+    if not (grew or is_changed):
         return {"rows": rows}
     own = builder.own_tokenizer() if grew else builder.tokenizer
     if own is None or (grew and not isinstance(collator, DataCollatorForCausalLM)):
@@ -58,7 +61,11 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
     logger.info("Evaluating %s as it was published.", args.model_name_or_path)
     devices = [args.device] if args.device.type == "cuda" else []
     with torch.random.fork_rng(devices):
-        results = _measure(builder, own, collator, held_out)
+        try:
+            results = _measure(builder, own, collator, held_out)
+        except InputError as error:  # Without the run's --config_overrides, it may not suit the recipe.
+            logger.info("The results will have no 'before', since the published model cannot be scored: %s", error)
+            results = {}
     gc.collect()
     torch.cuda.empty_cache()
     if results := {f"eval_{name}": value for name, value in results.items()}:
@@ -70,7 +77,8 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
 def _measure(
     builder: ModelBuilder, own: PreTrainedTokenizerBase, collator: CollateFn, held_out: SampleStream
 ) -> dict[str, float]:
-    args, model, batch = builder.args, _published(builder), builder.args.eval_batch_size
+    args, model = builder.args, _published(builder)
+    batch = args.eval_batch_size * (_OFFLOADED_ROWS if _place(model, args) else 1)
     if isinstance(collator, DataCollatorForCausalLM):
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or args.max_length
         longest = min(positions if positions > 0 else args.max_length, own.model_max_length)
@@ -81,15 +89,11 @@ def _measure(
         batch = max(batch * args.max_length // width, 1)
         collator = DataCollatorForCausalLM(own, max(width, 4), collator.isolate_documents)
     else:
-        try:
-            check_model(model, collator, rows_fill=True)
-        except InputError as error:
-            logger.info("The results will have no 'before', since the published model cannot read the rows: %s", error)
-            return {}
-    batch *= _OFFLOADED_ROWS if _place(model, args) else 1
+        check_model(model, collator, rows_fill=True)
     computer = LossComputer(model, args.chunked_loss, collator)
     computer.fuses = False
     with torch.autocast(args.device.type, builder.compute_dtype, enabled=builder.compute_dtype != torch.float32):
+        check_causality(model, collator, args.device, is_resumed=False)
         computer.check_head(args.device)
         where = Topology.of(args), args.device, batch
         return Evaluation(computer, collator, held_out, *where, lambda: None, lambda: None).run([held_out_loss])

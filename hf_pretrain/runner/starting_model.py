@@ -29,9 +29,8 @@ class StartingModel:
         self._builder, self._config, self._new_ids = builder, model.config, report.new_ids
         self._name, trust = str(builder.args.model_name_or_path), builder.args.trust_remote_code
         # A pinyin model's own new weights start at zero, which leaves it the BERT that it was.
-        self._lacks_weights = bool(report.fresh & dict(model.named_parameters()).keys()) and not hasattr(
-            model, "reads_labels"
-        )
+        is_pinyin = hasattr(model, "reads_labels")
+        self._lacks_weights = not is_pinyin and any(name in report.fresh for name, _ in model.named_parameters())
 
         def find() -> Origin:
             self._carried = Carried.of(self._name, load_config(self._name, trust), model, not origin.added_ids)

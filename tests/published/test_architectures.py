@@ -49,6 +49,7 @@ def test_a_bert_that_is_made_a_decoder_trains(text, tmp_path):
     rows = torch.tensor([[1, 40, 41, 42], [1, 40, 90, 91]])
     one, other = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(rows).logits[:, :2]
     torch.testing.assert_close(one, other)
+    assert 'There is no "before"' in (tmp_path / "out/README.md").read_text()  # It would have seen the answers.
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import transformers as tf
 
 from ..cluster.runs import read
 from ..launching import flags, history, run_recipe
-from ..parts import CHINESE, ENGLISH, documents, write_jsonl
+from ..parts import CHINESE, ENGLISH, documents, make_model, make_tokenizer, write_jsonl
 from .contract import publish, train
 
 TEXTS = {"zh": "".join(CHINESE[:2]), "en": ENGLISH[0]}
@@ -113,3 +113,11 @@ def test_the_card_has_the_mixture_and_the_tokenizer_follows_a_longer_row(start, 
     )
     assert before_in_card(out)["(pooled)"] == pytest.approx(history(out)[0]["eval_bits_per_byte"], abs=1e-4)
     assert [read(folder / "tokenizer_config.json")["model_max_length"] for folder in (start, out)] == [64, 96]
+
+
+def test_a_pinyin_model_with_overrides_starts_from_its_step_0(text, tmp_path):
+    make_model("bert", make_tokenizer("wordpiece")).save_pretrained(start := tmp_path / "start")
+    make_tokenizer("wordpiece").save_pretrained(start)
+    more = f"--model_name_or_path {start} --config_overrides hidden_dropout_prob=0.2 --max_steps 1 --eval_runs 2"
+    assert run_recipe("pinyin", flags(text, tmp_path / "out", more)) == 0
+    assert "Loss before" in (tmp_path / "out/README.md").read_text()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,6 +127,16 @@ def test_tensors_join_a_model_of_several_files(tmp_path):
     assert tf.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)[1]["unexpected_keys"] == {
         "extra"
     }
+
+
+def test_an_export_on_another_machine_fetches_what_it_carries(hub, llama, text, tmp_path):  # noqa: F811
+    save_file(load_file(llama / "model.safetensors") | {"mtp.weight": torch.ones(2)}, llama / "model.safetensors")
+    hub.add_commit("main", "Theirs", {path.name: path.read_bytes() for path in llama.iterdir()} | {"NOTICE": b"x"})
+    more = "--model_name_or_path them/model --max_steps 1"
+    launch("recipes/causal_lm.py", flags(text, tmp_path / "out", more), env={"HF_HOME": str(tmp_path / "one")})
+    words = [Path(sys.executable).with_name("hf-pretrain"), "export", "out/checkpoint-1", "--output", "model"]
+    subprocess.run(words, check=True, cwd=tmp_path, env=os.environ | {"HF_HOME": str(tmp_path / "other")})
+    assert "mtp.weight" in load_file(tmp_path / "model/model.safetensors") and (tmp_path / "model/NOTICE").exists()
 
 
 def test_a_model_with_its_own_code_goes_from_the_hub_to_the_hub(hub, llama, text, tmp_path):  # noqa: F811
