@@ -38,15 +38,16 @@ def test_its_commands_print_what_it_shows(hub, tmp_path, monkeypatch):  # noqa: 
     (tmp_path / "texts").mkdir()
     write_jsonl(tmp_path / "texts/a.jsonl", distinct_documents(200))
     write_jsonl(tmp_path / "other.jsonl", distinct_documents(10, seed=1))
-    output = ""
+    outputs = []
     for language, block in ENGLISH:
         if language == "bash":
-            output = "".join(map(output_of, block.splitlines()))
+            outputs.append(output := "".join(map(output_of, block.splitlines())))
         elif language == "python":
             assert "长江是中国" in subprocess.check_output([sys.executable, "-c", block], text=True)
         else:
             for line in block.splitlines():  # Any number may differ, and "..." stands for anything.
                 parts = (re.split(r"\s*\d[\d,.:]*M?\s*", part.strip()) for part in line.split("..."))
                 assert re.search(".*".join(r"[\d,.:M\s]+".join(map(re.escape, part)) for part in parts), output), line
-    assert "me/my-first-model" in output and (tmp_path / "curves.png").exists()
+    assert "me/my-first-model" in "".join(outputs) and "长江是中国" in outputs[-1]
+    assert (tmp_path / "curves.png").exists()
     assert hub.files["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
