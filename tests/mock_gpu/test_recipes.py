@@ -93,7 +93,8 @@ def test_a_local_model_is_continued_with_no_network(more, values, always_compile
     start, gpu, resumed = publish(tmp_path / "start", num_hidden_layers=2), tmp_path / "gpu", tmp_path / "resumed"
     more += f" --model_name_or_path {start} --learning_rate 0.01"
     assert ("Compiled in" in train(text_file, gpu, "causal_lm", more)) == ("compile" in more)
-    assert series(gpu, "eval_loss")[-1] < series(gpu, "eval_loss")[0] and tensors(gpu).keys() == tensors(start).keys()
+    assert series(gpu)[-1] < series(gpu)[0] - 0.05  # One row is held out: too few for eval_loss to show it.
+    assert tensors(gpu).keys() == tensors(start).keys()
     train(text_file, copy_halfway(gpu, resumed), "causal_lm", more)
     assert_identical(resumed, gpu)
 
