@@ -68,7 +68,7 @@ def fit_vocabulary(model: PreTrainedModel, folder: Path, tensors: Mapping[str, t
 
 
 def merge_adapter(model: PreTrainedModel, folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Change `model` in place. The `tensors` that are `unplaced` are passed over."""
+    """Change `model` in place. The `tensors` named in `unplaced` are skipped."""
     settings = _settings(folder)
     if settings.is_prompt_learning:
         raise InputError(f"{folder} holds a learnt prompt, which cannot become weights. Start from its base model.")
