@@ -13,6 +13,7 @@ from .collators.t5 import DataCollatorForUL2 as DataCollatorForUL2
 from .collators.t5 import Denoiser as Denoiser
 from .data.corpus.token_corpus import TokenCorpus as TokenCorpus
 from .data.prepare.preparation import prepare as prepare
+from .data.prepare.step import PrepareStep as PrepareStep
 from .data.sampling.sample import Sample as Sample
 from .data.sampling.stream import SampleStream as SampleStream
 from .data.sampling.windows import MemmapDataset as MemmapDataset

@@ -1,6 +1,10 @@
 """The one exception for a user's mistake."""
 
+import re
 from pathlib import Path
+
+# Controls other than tabs and line ends, and the bytes of a file name that are not text.
+_UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -13,6 +17,14 @@ class InputError(ValueError):
 
     It is a `ValueError`. The recipes and `hf-pretrain` print its message and exit with status 2.
     """
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
+
+def escaped(message: str) -> str:
+    """A message that is safe in a terminal and in a UTF-8 file, whatever the file names in it hold."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], message)
 
 
 def check_ratios(**ratios: float) -> None:

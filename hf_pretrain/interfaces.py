@@ -40,6 +40,17 @@ class HasLengths(EpochDataset, Protocol):
 
 
 @runtime_checkable
+class StreamedDataset(Protocol):
+    """A dataset that is prepared as the run goes. See `EraDataset`."""
+
+    stand_in: MapDataset
+
+    def wait_for(self, rows: int, gives_up: Callable[[], bool]) -> None: ...
+    def memo(self, rows: int) -> Json: ...
+    def remember(self, memo: Json, rows: int) -> None: ...
+
+
+@runtime_checkable
 class HasTokenizer(Protocol):
     """Our collators, and most of transformers'."""
 

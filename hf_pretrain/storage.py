@@ -1,21 +1,29 @@
 """Atomic writes, file locks, and the cache of derived files."""
 
+import base64
 import contextlib
 import errno
 import fcntl
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import xxhash
 
 from .errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .remote.paths import AnyPath
 
 PathLike = str | os.PathLike[str]
 # torch.save, safetensors and tokenizers raise no OSError. They report a full disk in these words.
@@ -70,12 +78,13 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: object) -> None:
-    with atomic(path) as temporary:
-        temporary.write_text(json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n", encoding="utf-8")
+    text = json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"
+    with atomic(path) as temporary:  # A file name's stray bytes become JSON's own escapes.
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: "AnyPath") -> Any:
+    return json.loads(path.read_bytes())
 
 
 def digest(*parts: object) -> str:
@@ -83,12 +92,23 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
-def checksum(path: Path) -> str:
+def pack_numbers(numbers: "np.ndarray") -> str:
+    """64-bit integers as a short string, for JSON."""
+    return base64.b64encode(zlib.compress(numbers.astype("<i8").tobytes())).decode()
+
+
+def unpack_numbers(text: str) -> "np.ndarray":
+    import numpy as np
+
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8")
+
+
+def checksum(path: "AnyPath") -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hashlib.file_digest(cast(io.BufferedReader, file), xxhash.xxh3_128).hexdigest()
 
 
-def check_format_version(path: Path, found: int, known: int) -> None:
+def check_format_version(path: object, found: int, known: int) -> None:
     if found > known:
         raise InputError(
             f"{path} has format version {found}, and this release of hf_pretrain reads up to version {known}. "

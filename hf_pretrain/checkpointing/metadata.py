@@ -21,6 +21,11 @@ class Switches:
     follows_tokenizer_file: bool = True  # `tokenizer.json` says how text is cut, and not the tokenizer's class.
     loads_every_part: bool = True  # A multimodal model is loaded whole, and not just its language model.
     fits_lora_to_model: bool = True  # LoRA leaves out the layers that it cannot serve, and trains fresh weights.
+    reads_by_eras: bool = True  # Large token files are not scanned, and small ones are checked whole.
+    reads_dataset_files: bool = True  # Our readers read the files of `--dataset_name`. Otherwise `datasets` does.
+    selects_strictly: bool = True  # As `Selection.strict`.
+    unescapes_wiki_text: bool = True  # WikiExtractor's `&amp;` becomes `&`.
+    starts_unindexed_documents: bool = True  # In a file with no index, a start token also follows each end token.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -184,7 +184,8 @@ class MixtureState:
 
         orders = self._match(corpora, active)
         self._absent = [
-            {"fingerprint": corpus["fingerprint"], "order": corpus["order"], "before": given[corpus["order"]]}
+            {key: corpus[key] for key in ("fingerprint", "order", "era") if key in corpus}
+            | {"before": given[corpus["order"]]}
             for corpus in corpora
             if corpus["order"] not in orders
         ]
@@ -199,6 +200,10 @@ class MixtureState:
         if orders != [corpus["order"] for corpus in active]:
             segment = Segment(samples, self.stream.mixture_at(samples), tuple(given.get(one, 0) for one in orders))
         self.stream = self.stream.resumed(samples, segment, orders)
+        memos = {corpus["order"]: corpus["era"] for corpus in corpora if "era" in corpus}
+        for number, dataset, rows in self.stream.streamed(samples):
+            if orders[number] in memos:
+                dataset.remember(memos[orders[number]], rows)
 
     def note_step(self, step: int, sample: int) -> bool:
         """Add the mixture of this step to `history` if it is a new one. Returns whether the mixture has changed."""
@@ -219,6 +224,8 @@ class MixtureState:
                 self.stream.names, self.fingerprints, shares, strict=True
             )
         ]
+        for number, dataset, rows in self.stream.streamed(samples):
+            active[number]["era"] = dataset.memo(rows)
         return {"start": segment.start, "corpora": active + self._absent, "history": self.history}
 
     def _match(self, corpora: list[Json], active: list[Json]) -> list[int]:

@@ -11,11 +11,11 @@ from typing import get_args
 
 from .. import __version__
 from ..errors import InputError
-from ..text.display import tolerate_any_console
+from ..text.display import EscapingFormatter, tolerate_any_console
 from ..text.reading.records import DocumentUnit, FileFormat, Quoting
 
 OBJECTIVES = ("bart", "span", "ul2", "mlm", "causal", "pinyin")
-_FILES = "Text files, folders or globs."
+_FILES = "Text files, folders or globs, here or at a URL."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tolerate_any_console()
     logger = logging.getLogger("hf_pretrain")
     handler, level = logging.StreamHandler(sys.stderr), logger.level
+    handler.setFormatter(EscapingFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
@@ -54,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("prepare", "Turn text into a memory-mapped corpus.", _FILES)
     add("--tokenizer", "--tokenizer_name", required=True, metavar="NAME", help="A Hub id or a folder.")
-    add("--output", "--output_dir", required=True, metavar="DIR", help="The corpus's folder.")
+    add("--output", "--output_dir", required=True, metavar="DIR", help="The corpus's folder, or its URL.")
     add("--shard", metavar="I/N", help="Make part I of N, counting from 0. The parts open as one corpus.")
     add("--num_workers", type=_positive, help="The number of processes. By default one per core.")
     add("--deduplicate", action="store_true", help="Keep only the first of identical documents.")
@@ -146,6 +147,8 @@ def _add_text_flags(parser: argparse.ArgumentParser, inputs: str) -> None:
     add("--dataset_name", help="A dataset on the Hub, which is streamed.")
     add("--dataset_config", help="The dataset's configuration.")
     add("--dataset_split", default="train", help="The dataset's split.")
+    add("--dataset_revision", help="The dataset's branch, tag or commit.")
+    add("--hub_token", help="For a private dataset. By default HF_TOKEN, or that of `hf auth login`.")
     add("--max_documents", type=_positive, help="Read at most this many documents.")
     add(
         "--text_column",
@@ -167,7 +170,9 @@ def _split_inputs_from_columns(args: argparse.Namespace) -> None:
     """In `--text_column body a.jsonl`, the last word is an input."""
     if hasattr(args, "text_column") and not args.inputs:
         words = args.text_column
-        paths = (at for at, word in enumerate(words) if at and (os.path.exists(word) or glob.glob(word)))
+        paths = (
+            at for at, word in enumerate(words) if at and ("://" in word or os.path.exists(word) or glob.glob(word))
+        )
         first = next(paths, len(words) if args.dataset_name else 1)
         args.text_column, args.inputs = words[:first], words[first:]
 

@@ -11,6 +11,7 @@ from ..data.corpus.integrity import verify
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.report.survey import Quotes, report_from_ids, stored_report
 from ..data.report.wording import describe, describe_lengths
+from ..remote.transfers import local_folder
 from ..text.display import printable, readable
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ _SHOWN_TOKENS = 120
 
 def run(args: argparse.Namespace) -> None:
     corpus = TokenCorpus(args.paths, args.dtype)
-    name = args.tokenizer or next((str(folder / "tokenizer") for folder in corpus.manifests), None)
+    name = args.tokenizer or next((str(local_folder(folder / "tokenizer")) for folder in corpus.manifests), None)
     tokenizer = load_tokenizer(name) if name else None
     if tokenizer:
         corpus.check_tokenizer(Vocabulary.of(tokenizer))

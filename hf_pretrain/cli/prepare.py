@@ -1,6 +1,7 @@
 """`hf-pretrain prepare`."""
 
 import argparse
+import dataclasses
 import logging
 import re
 from pathlib import Path
@@ -8,8 +9,12 @@ from pathlib import Path
 from ..data.corpus.manifest import part_name
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.prepare.preparation import Preparation
+from ..data.report.wording import describe
 from ..errors import InputError
+from ..remote.paths import as_path
+from ..text.display import printable
 from ..text.reading.documents import Documents
+from ..text.reading.hub_datasets import HubDataset
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
 from .inspect import print_report
@@ -24,12 +29,19 @@ def run(args: argparse.Namespace) -> None:
         add_unknown_characters(tokenizer, documents)
     if part and args.deduplicate:
         logger.warning("With --shard, --deduplicate finds only the duplicates within each part.")
+    output = as_path(args.output, args.hub_token, pinned=False)
     preparation = Preparation(documents, tokenizer, part, args.deduplicate)
-    manifest = preparation.write(Path(args.output), args.num_workers, args.overwrite, verify=True)
-    where = args.output if part is None else f"Part {args.shard} of {args.output}"
+    if args.dataset_name and not args.dataset_revision and not args.overwrite:  # An earlier release read its rows.
+        rows = [dataclasses.replace(one, reads_files=False) for one in HubDataset.from_flags(args)]
+        earlier = Preparation(Documents([*args.inputs, *rows], documents.options), tokenizer, part, args.deduplicate)
+        preparation = earlier if earlier.is_in(output) else preparation
+    manifest = preparation.write(output, args.num_workers, args.overwrite, verify=True)
+    where = printable(args.output if part is None else f"Part {args.shard} of {args.output}")
     print(f"{where}: {manifest['documents']:,} documents, {manifest['tokens']:,} tokens.")
-    if manifest["tokens"]:
-        print_report(TokenCorpus(Path(args.output, part_name(*part) if part else "")), tokenizer)
+    if manifest["tokens"] and isinstance(output, Path):
+        print_report(TokenCorpus(output / (part_name(*part) if part else "")), tokenizer)
+    elif manifest["tokens"] and "report" in manifest:
+        print("", *describe(manifest["report"]), sep="\n")
 
 
 def _part(shard: str | None) -> tuple[int, int] | None:

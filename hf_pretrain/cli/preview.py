@@ -15,6 +15,7 @@ import hf_pretrain
 from ..errors import InputError
 from ..interfaces import CollateFn
 from ..metrics.examples import describe_row
+from ..remote.paths import is_url
 from ..text.display import printable
 from ..text.reading.documents import Documents
 from ..text.reading.formats import format_of
@@ -31,7 +32,11 @@ _COLLATORS = {
 
 def run(args: argparse.Namespace) -> None:
     texts = args.inputs
-    if args.dataset_name or not texts or all(os.path.exists(word) or format_of(Path(word)) for word in texts):
+    if (
+        args.dataset_name
+        or not texts
+        or all(is_url(word) or os.path.exists(word) or format_of(Path(word)) for word in texts)
+    ):
         texts = list(itertools.islice(Documents.from_flags(args.inputs, args), max(args.samples, 200)))
     # If no tokenizer is named, train one that has every word of these texts.
     tokenizer = (

@@ -121,8 +121,9 @@ def write_card(
         lines += _markdown(results_table(before, results))
         lines += [_BEFORE if before else _NO_BEFORE, ""] if origin and origin.name else []
     overlap = saved.metadata.corpora.get("overlap", {})
-    shares = {name: f"{share:.1%}" for name, share in overlap.items()}
-    lines += _table("Evaluation text that also occurs in the training data", shares)
+    shares = {name: "unknown" if share is None else f"{share:.1%}" for name, share in overlap.items()}
+    searched = "a sample of the training data" if "eras" in saved.metadata.corpora else "the training data"
+    lines += _table(f"Evaluation text that also occurs in {searched}", shares)
     if has_curves:
         lines += ["![Loss and accuracy during training](loss.png)", ""]
     lines += _table("Settings", settings) + _terms(inherited, architecture)

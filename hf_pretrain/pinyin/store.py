@@ -12,7 +12,8 @@ import xxhash
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ..data.corpus.token_corpus import TokenCorpus, holds_tokens
+from ..data.corpus.token_corpus import TokenCorpus
+from ..data.corpus.token_files import holds_tokens
 from ..data.formats.arrays import DiskArray
 from ..data.held_out.texts import decode
 from ..data.prepare.batches import batches_of

@@ -1,7 +1,7 @@
 """Choose a run's held-out text, keep it out of training, and say what was found."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,11 @@ import xxhash
 from ..data.corpus.concatenated import ConcatenatedTokens
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.held_out.overlap import seen_tokens
+from ..data.held_out.recovery import find_again, hashes_in
 from ..data.held_out.selection import Spans, hold_out
 from ..data.held_out.split import Split, split_corpora
 from ..interfaces import Json
-from ..storage import cached, digest, read_json, write_json
+from ..storage import cached, digest, pack_numbers, read_json, unpack_numbers, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -31,24 +32,42 @@ def choose_splits(
             for name, one in corpora.items()
         }
     keys = {name: digest(corpus.fingerprint, shares[name]) for name, corpus in corpora.items()}
-    stored = {name: record[name] for name in corpora if record.get(name, {}).get("key") == keys[name]}
+    by_key = {split["key"]: split for split in record.values()}
+    stored = {name: by_key[keys[name]] for name in corpora if keys[name] in by_key}
+    stored |= {name: record[name] for name in corpora if record.get(name, {}).get("key") == keys[name]}
+    others = {name: split for name, split in record.items() if split["key"] not in keys.values()}
+    kept: dict[str, Json] = {}  # For a corpus that has changed, the documents that it held out before.
+    for name in (name for name in corpora if name not in stored and shares[name]):
+        for earlier in [name] if name in others else sorted(others.keys() - corpora.keys()):  # It may be renamed too.
+            hashes = unpack_numbers(others[earlier]["documents"]) if "documents" in others[earlier] else None
+            if spans := find_again(corpora[name], Split.from_json(others[earlier]).held_out, hashes, separator):
+                logger.warning("%s or its --validation_share has changed. It keeps its held-out documents.", name)
+                kept[name] = others.pop(earlier) | Split(spans).to_json()
+                break
 
     def propose(name: str) -> Spans | Split:
-        if name in stored:
-            return Split.from_json(stored[name])
+        if name in stored or name in kept:
+            return Split.from_json((stored | kept)[name])
         share = min(shares[name], INDEXED_TOKENS / len(corpora) / corpora[name].num_tokens)
         return hold_out(corpora[name], share, separator)[1] if share else []
 
     def build(path: Path) -> None:
-        splits = split_corpora(list(corpora.values()), list(map(propose, corpora)), max(shares.values()), separator)
+        proposed, changed = list(map(propose, corpora)), [list(corpora).index(name) for name in kept]
+        splits = split_corpora(list(corpora.values()), proposed, max(shares.values()), separator, changed)
         write_json(path, [split.to_json() for split in splits])
 
-    found = list(stored.values())
+    found = [stored.get(name, {}) for name in corpora]
     if len(stored) < len(corpora):
-        found = read_json(cached(f"splits/{digest(list(keys.values()), stored, separator)}", build))
+        found = read_json(cached(f"splits/{digest(list(keys.values()), stored, separator, kept)}", build))
     record.clear()
-    record |= {name: split | {"key": keys[name]} for name, split in zip(corpora, found, strict=True)}
-    splits = {name: Split.from_json(split) for name, split in record.items()}
+    record |= others  # A corpus that has gone may come back.
+    for name, split in zip(corpora, found, strict=True):
+        own = record[name] = (stored | kept).get(name, {}) | split | {"key": keys[name]}
+        if name not in stored or "documents" not in own:
+            own["documents"] = pack_numbers(hashes_in(corpora[name], Split.from_json(own).held_out, separator))
+        if name in others and name not in stored and shares[name]:
+            warn_of_new_split(name, own)
+    splits = {name: Split.from_json(record[name]) for name in corpora}
     for name, split in splits.items():
         if size := sum(stop - start for start, stop in split.copies):
             message = "Not training on %s tokens of %s (%.1f%%): they are copies or near copies of held-out documents."
@@ -56,26 +75,48 @@ def choose_splits(
     return splits
 
 
+def warn_of_new_split(name: str, record: Json) -> None:
+    """For a corpus that a run has trained on. The card gets it from the corpus's `record`."""
+    record["may_be_trained_on"] = True
+    logger.warning(
+        "%s has none of the documents that it held out before, so others are held out. If the run has trained on "
+        "those, its results will look better than they are. A --validation_file avoids that.",
+        name,
+    )
+
+
 def seen_in_training(
-    rows: Mapping[str, Sequence[np.ndarray]], training: Sequence[tuple[TokenCorpus, Spans]], separator: int | None
+    rows: Mapping[str, Sequence[np.ndarray]],
+    training: Callable[[], Sequence[tuple[TokenCorpus, Spans]]],
+    identity: object,
+    separator: int | None,
+    record: Json,
 ) -> dict[str, np.ndarray]:
-    """For each row, how many of its tokens are in passages that the training data has too."""
+    """For each row, how many of its tokens are in passages that the training data has too.
+
+    `record` keeps the answer, so that a resume scans nothing. `identity` changes whenever the training data does.
+    """
     every = [row for own in rows.values() for row in own]
 
     def build(path: Path) -> None:
-        sources = [ConcatenatedTokens(corpus.files, spans) for corpus, spans in training]
+        sources = [ConcatenatedTokens(corpus.files, spans) for corpus, spans in training()]
         path.write_bytes(seen_tokens(every, sources, separator).astype("<i8").tobytes())
 
     content = xxhash.xxh3_128_hexdigest(np.concatenate([[len(row) for row in every], *every]).astype("<i4").tobytes())
-    key = digest(content, [[corpus.fingerprint, spans] for corpus, spans in training], separator)
-    seen = np.fromfile(cached(f"overlap/{key}", build), "<i8")
+    key = digest(content, identity, separator)
+    if record.get("seen", [None])[0] != key:
+        record["seen"] = [key, pack_numbers(np.fromfile(cached(f"overlap/{key}", build), "<i8"))]
+    seen = unpack_numbers(record["seen"][1])
     return dict(zip(rows, np.split(seen, np.cumsum([len(own) for own in rows.values()])[:-1]), strict=True))
 
 
 def report_overlap(name: str, share: float, is_validation: bool, record: Json) -> None:
     """The card gets it from `record`."""
-    record.setdefault("overlap", {})[name] = round(share, 4)
+    corpora = record.get("splits") or record.get("eras", {}).get("corpora", {})
+    is_unknown = corpora.get(name, {}).get("may_be_trained_on")
+    record.setdefault("overlap", {})[name] = None if is_unknown else round(share, 4)
     found = f"{share:.1%} of the text of {name} that is evaluated on also occurs in the training data"
+    found += "'s first era" * ("eras" in record)
     if share >= _OVERLAP_TO_WARN:
         fix = "Use other text" if is_validation else "Deduplicate the corpus, or give a --validation_file"
         logger.warning("%s, so its results will look better than they are. %s.", found, fix)

@@ -14,7 +14,7 @@ from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
 from ..metrics.meters import duration
 from ..metrics.results import pooled_results
 from ..storage import atomic
-from ..text.display import tolerate_any_console
+from ..text.display import EscapingFormatter, tolerate_any_console
 from ..training.run import TrainingRun
 from .planning.estimate import CorpusUse, RunEstimate, size_of
 from .planning.machines import machine_for
@@ -74,7 +74,7 @@ def note_in_file(message: str) -> None:
             handler.handle(logging.LogRecord("hf_pretrain", logging.ERROR, "", 0, message, None, None))
 
 
-class _Formatter(logging.Formatter):
+class _Formatter(EscapingFormatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         if record.levelno >= logging.WARNING:
             record.message = f"{record.levelname.lower()}: {record.message}"
@@ -118,7 +118,9 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     names = [", ".join(own[:3]) for own in files] if len(files) == len(stream.names) else stream.names
     corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
     machine = machine_for(args)._replace(topology=run.topology)
-    RunEstimate(run.model, args, machine, plan, run.stream, run.collator, run.step, run.compiles_blocks).log([*corpora])
+    RunEstimate(
+        run.model, args, machine, plan, run.stream.for_statistics(), run.collator, run.step, run.compiles_blocks
+    ).log([*corpora])
     if args.global_batch_size not in (None, plan.global_batch):
         message = "%d rows do not divide among %d processes, so a step has %d."
         logger.warning(message, args.global_batch_size, processes, plan.global_batch)

@@ -23,6 +23,7 @@ from ..checkpointing.weights import load_weights, save_weights
 from ..collators.base import Collator
 from ..compat.deepspeed import without_zero3_init
 from ..compat.released_scripts import ReleasedScripts
+from ..data.corpus.token_corpus import TokenCorpus
 from ..data.sampling.stream import SampleStream, as_datasets
 from ..distributed.cache_locks import check_cache_locks
 from ..distributed.collectives import on_main, rank
@@ -34,6 +35,7 @@ from ..modeling.init import initialize_output_bias
 from ..modeling.lora import train_in_fp32
 from ..modeling.token_ids import adopt_decoder_start
 from ..storage import explain_write_errors, write_json
+from ..text.reading.documents import Documents
 from ..text.tokenization.tokenizers import T5_TOKENS, Kind
 from ..text.tokenization.vocabulary import Vocabulary
 from ..training.checks.setup import check_model
@@ -44,7 +46,7 @@ from ..training.run import TrainingRun
 from ..training.step_callbacks import StartCallback
 from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
-from .corpora import Source, python_documentation
+from .corpora import opened, python_documentation
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
 from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
@@ -194,15 +196,15 @@ class Recipe(Generic[Arguments]):
     # 4. Data
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[Documents | TokenCorpus]:
         """The training data: text, or corpora of tokens."""
         self._data.is_used = True
-        return list(self._data.sources.values())
+        return list(map(opened, self._data.sources.values()))
 
     @property
-    def validation_sources(self) -> list[Source]:
+    def validation_sources(self) -> list[Documents | TokenCorpus]:
         """What `--validation_file` names."""
-        return list(self._data.validation.values())
+        return list(map(opened, self._data.validation.values()))
 
     def load_windows(
         self, collator: Collator, split: Literal["tokens", "sentences"], languages: Sequence[str] | None = None
@@ -345,6 +347,7 @@ class Recipe(Generic[Arguments]):
         """Made on first use, since the script may still change the data's flags."""
         data = RecipeData(self.args, self._built_in, self._metadata)
         self._metadata = dataclasses.replace(self._metadata, corpora=data.record)
+        self._exit.callback(data.close)
         return data
 
     @property

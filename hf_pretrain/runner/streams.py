@@ -4,33 +4,49 @@ import copy
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..arithmetic import ceil_div
 from ..checkpointing.metadata import CheckpointMetadata
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
+from ..data.corpus.token_files import TokenFiles
 from ..data.held_out.rows import ChosenRows, HeldOutStream
 from ..data.held_out.selection import Spans
-from ..data.held_out.split import Split
 from ..data.held_out.texts import SEPARATOR, Texts, as_code_points
 from ..data.sampling.stages import Stage
 from ..data.sampling.stream import SampleStream
 from ..data.sampling.windows import MemmapDataset
+from ..data.streaming.sources import StreamSource
+from ..data.streaming.text import TextSource
+from ..data.streaming.tokens import TokenSource
 from ..distributed.topology import Topology
 from ..errors import InputError
-from ..interfaces import MapDataset
+from ..interfaces import Json, MapDataset
 from ..modeling.token_ids import ids_of
 from ..text.characters import code_points
+from ..text.reading.documents import Documents
 from ..text.tokenization.vocabulary import Vocabulary
-from .corpora import as_corpus, named_sources, source_names
+from .corpora import (
+    SCANNED_BYTES,
+    Source,
+    as_corpus,
+    check_deduplicated,
+    downloaded,
+    named_sources,
+    opened,
+    source_names,
+)
 from .corpus_size import sampled
 from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
 from .settings.arguments import RecipeArguments
+from .streaming import Cut, StreamedCorpora
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +64,10 @@ class RecipeData:
     ) -> None:
         self.args, self.record, self.switches = args, copy.deepcopy(stored.corpora), stored.switches
         self.whole_sources, validation = named_sources(args, built_in, self.record, self.switches)
-        self.sources = sampled(self.whole_sources) if args.dry_run else self.whole_sources
-        self.validation = sampled(validation) if args.dry_run else validation
+        self.by_eras = self._reads_by_eras()
+        self.sources = sampled(self.whole_sources) if args.dry_run and not args.streaming else self.whole_sources
+        self.validation = sampled(validation) if args.dry_run and not self.by_eras else validation
+        self._streamed: StreamedCorpora | None = None
         self.is_used = bool(args.train_file or args.dataset_name)  # Otherwise only once the script reads the text.
 
     def file_names(self) -> list[list[str]]:
@@ -66,43 +84,48 @@ class RecipeData:
         for language in languages or []:
             collator.token_template.language_id(language)  # Refuses an unknown code before any text is prepared.
         starts = isinstance(collator, DataCollatorForCausalLM) and split == "tokens" and self.switches.adds_start_tokens
-        separator, start = collator.vocabulary.separator, ids_of(collator).start if starts else None
-
-        def cut(corpus: TokenCorpus, number: int, spans: Spans | None = None) -> MemmapDataset:
-            return MemmapDataset(
-                corpus,
-                max_length=collator.capacity,
-                split=split,
-                reserve=0,
-                tokenizer=collator.tokenizer,
-                language=languages[number] if languages else None,
-                spans=spans or [(0, corpus.num_tokens)],
-                start_token_id=start,
+        start = ids_of(collator).start if starts else None
+        # Only the tokenizer tells the windows where the documents of a file with no index end.
+        finds_documents = self.switches.starts_unindexed_documents or start in (None, collator.vocabulary.separator)
+        tokenizer = collator.tokenizer if finds_documents else None
+        cuts = {
+            name: functools.partial(
+                _cut, collator.capacity, split, tokenizer, languages[number] if languages else None, start
             )
+            for sources in (self.sources, self.validation)
+            for number, name in enumerate(sources)
+        }
+        if self.by_eras:
+            return self._windows_by_eras(collator, cuts, {"windows": [collator.capacity, split, start, languages]})
 
         prepared = functools.partial(as_corpus, tokenizer=collator.tokenizer, switches=self.switches)
         corpora = {name: prepared(source, deduplicate=self.args.deduplicate) for name, source in self.sources.items()}
         for corpus in corpora.values():
             corpus.check_tokenizer(collator.vocabulary)
-        splits = self._splits(corpora, separator)
+        separator, shares = (
+            collator.vocabulary.separator,
+            self._shares({name: len(one) for name, one in corpora.items()}),
+        )
+        record = self.record.setdefault("splits", {}) if self.switches.removes_held_out_copies else None
+        splits = choose_splits(corpora, shares, separator, record)
         training = [(corpora[name], split.train(corpora[name].num_tokens)) for name, split in splits.items()]
-        train = [cut(corpus, number, spans) for number, (corpus, spans) in enumerate(training)]
-        windows = {
-            name: cut(corpora[name], number, split.held_out)
-            for number, (name, split) in enumerate(splits.items())
-            if split.held_out
-        }
-        for number, (name, source) in enumerate(self.validation.items()):
-            windows[name] = cut(prepared(source), number)
-        return self.mix(train, self._unseen(windows, training, separator, start))
+        train = [cuts[name](corpus, spans) for name, (corpus, spans) in zip(splits, training, strict=True)]
+        windows = {name: cuts[name](corpora[name], split.held_out) for name, split in splits.items() if split.held_out}
+        windows |= {name: cuts[name](prepared(source)) for name, source in self.validation.items()}
+        return self.mix(train, self._unseen(windows, lambda: training, _identity(training), separator, start))
+
+    def close(self) -> None:
+        if self._streamed and self._streamed.cache:
+            self._streamed.cache.close()
 
     def texts(self, vocabulary: Vocabulary) -> tuple[list[Texts], list[Texts]]:
         """For a recipe that makes its own datasets: the documents to train on, and those to evaluate on."""
+        self._refuse_streaming()
         if self.args.deduplicate:
             raise InputError("This recipe reads the text as it is. Run `hf-pretrain prepare --deduplicate` first.")
         self.is_used = True
-        corpora = {name: as_code_points(source, vocabulary) for name, source in self.sources.items()}
-        given = {name: as_code_points(source, vocabulary) for name, source in self.validation.items()}
+        corpora = {name: as_code_points(opened(source), vocabulary) for name, source in self.sources.items()}
+        given = {name: as_code_points(opened(source), vocabulary) for name, source in self.validation.items()}
         held_out = {name: Texts(corpus, [(0, corpus.num_tokens)]) for name, corpus in given.items()}
         if not self.switches.removes_held_out_copies:
             every = 0 if given else max(round(1 / self.args.validation_share), 2)
@@ -115,12 +138,16 @@ class RecipeData:
         if train:
             most = INDEXED_TOKENS // max(len(held_out), 8)
             rows = {name: _first_characters(texts, most) for name, texts in held_out.items()}
-            for name, seen in seen_in_training(rows, [(one.corpus, one.spans) for one in train], SEPARATOR).items():
+            training = [(one.corpus, one.spans) for one in train]
+            found = seen_in_training(rows, lambda: training, _identity(training), SEPARATOR, self.record)
+            for name, seen in found.items():
                 report_overlap(name, seen.sum() / max(sum(map(len, rows[name])), 1), name in given, self.record)
         return train, list(held_out.values())
 
     def name_held_out(self, datasets: Sequence[MapDataset]) -> dict[str, MapDataset]:
         """A recipe that makes its own datasets has one for each validation source, or else for each training source."""
+        if self._streamed is None:
+            self._refuse_streaming()
         names = list(self.validation or self.sources)
         names = names if len(names) == len(datasets) else [f"corpus_{number + 1}" for number in range(len(datasets))]
         return dict(zip(names, datasets, strict=True))
@@ -145,28 +172,78 @@ class RecipeData:
             return evaluation, evaluation
         return training_stream(args, train, list(self.sources) if len(train) == len(self.sources) else None), evaluation
 
-    def _splits(self, corpora: Mapping[str, TokenCorpus], separator: int | None) -> dict[str, Split]:
-        """Beside a validation file, a corpus holds documents out only if it is large enough."""
+    def _refuse_streaming(self) -> None:
+        if self.args.streaming:
+            raise InputError(
+                "This recipe makes its own datasets, so it needs all its text at once. Leave --streaming out."
+            )
+
+    def _reads_by_eras(self) -> bool:
+        """A new run does if it streams, or has more tokens than a start should scan. A resume keeps its way."""
+        asked, stored = self.args.streaming, "eras" in self.record
+        if "holds_out" in self.record or not self.switches.reads_by_eras:
+            if asked not in (None, stored):
+                raise InputError(
+                    f"This run began {'by streaming its data' if stored else 'without --streaming'}, and its order "
+                    "cannot change. Leave the flag out, or start a new run in another --output_dir."
+                )
+            return stored
+        tokens = (source for source in self.whole_sources.values() if isinstance(source, TokenFiles))
+        is_large = sum(sum(source.sizes.values()) for source in tokens) > SCANNED_BYTES
+        return bool(self.whole_sources) and (is_large if asked is None else asked)
+
+    def _windows_by_eras(self, collator: Collator, cuts: Mapping[str, Cut], settings: Json) -> Streams:
+        args, tokenizer, (_, split, start, _) = self.args, collator.tokenizer, settings["windows"]
+
+        def streamed(source: Source, as_it_is: bool) -> StreamSource:
+            if isinstance(source, Documents) and as_it_is:
+                if len(source.files) < len(source.sources):
+                    raise InputError(
+                        f"{source} cannot be streamed: only `datasets` can read its files. Name them with --train_file "
+                        "hf://datasets/OWNER/NAME/..., or run `hf-pretrain prepare` once and stream its corpus."
+                    )
+                return TextSource(source)
+            if isinstance(source, Documents):
+                source = as_corpus(source, tokenizer, self.switches, args.deduplicate).source
+            elif not as_it_is:
+                check_deduplicated(source, args.deduplicate)
+                source = source if args.dry_run else downloaded(source)
+            return TokenSource(source, collator.vocabulary, start, needs_sentences=split == "sentences")
+
+        sources = {name: streamed(source, bool(args.streaming)) for name, source in self.sources.items()}
+        validation = {name: streamed(source, True) for name, source in self.validation.items()}
+        corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record.setdefault("eras", {}))
+        held_out = corpora.held_out(self._shares(dict.fromkeys(sources, math.inf)), validation)
+        train = corpora.datasets(cuts, settings)
+
+        def first_eras() -> list[tuple[TokenCorpus, Spans]]:
+            return [(one, [(0, one.num_tokens)]) for one in (dataset.first_era()[1].corpus for dataset in train)]
+
+        windows = {name: cuts[name](corpus) for name, corpus in held_out.items()}
+        identity = [[one.fingerprint() for one in train], corpora.orders, self.record["eras"]["filter"]]
+        return self.mix(train, self._unseen(windows, first_eras, identity, collator.vocabulary.separator, start))
+
+    def _shares(self, documents: Mapping[str, float]) -> dict[str, float]:
+        """How much each corpus holds out. Beside a validation file, it does so only if it has enough `documents`."""
         share, chosen = self.args.validation_share, self.record.setdefault("holds_out", {})
-        for name, corpus in corpora.items():
-            can_spare = self.switches.separates_corpora and len(corpus) * share >= 1
+        for name, count in documents.items():
+            can_spare = self.switches.separates_corpora and count * share >= 1
             if name not in chosen and self.validation and share and not can_spare and self.switches.separates_corpora:
                 logger.info("%s has too few documents to hold one out, so it gets no results of its own.", name)
             chosen[name] = bool(share and (not self.validation or chosen.get(name, can_spare)))
-        shares = {name: share * chosen[name] for name in corpora}
-        record = self.record.setdefault("splits", {}) if self.switches.removes_held_out_copies else None
-        return choose_splits(corpora, shares, separator, record)
+        return {name: share * chosen[name] for name in documents}
 
     def _unseen(
         self,
         windows: Mapping[str, MemmapDataset],
-        training: Sequence[tuple[TokenCorpus, Spans]],
+        training: Callable[[], Sequence[tuple[TokenCorpus, Spans]]],
+        identity: object,
         separator: int | None,
         start: int | None,
     ) -> Mapping[str, MapDataset]:
         """Leave out the held-out rows that are mostly boilerplate. A validation file is only measured."""
         windows = {name: dataset for name, dataset in windows.items() if len(dataset)}
-        if not training or not windows:
+        if not self.sources or not windows:
             return windows
         most = INDEXED_TOKENS // max(len(windows), 4)
         numbers = {name: np.arange(0, len(one), ceil_div(one.num_tokens, most)) for name, one in windows.items()}
@@ -175,7 +252,7 @@ class RecipeData:
         }
         result: dict[str, MapDataset] = dict(windows)
         self.record.pop("overlap", None)
-        for name, seen in seen_in_training(rows, training, separator).items():
+        for name, seen in seen_in_training(rows, training, identity, separator, self.record).items():
             lengths = np.array([len(row) for row in rows[name]])
             keep = 2 * seen <= lengths
             if name in self.validation or not self.switches.removes_held_out_copies or not keep.any():
@@ -204,6 +281,23 @@ def training_stream(
         stages=[dataclasses.replace(stage, unit="steps") for stage in stages],
         names=names,
     )
+
+
+def _cut(
+    capacity: int,
+    split: Literal["tokens", "sentences"],
+    tokenizer: PreTrainedTokenizerBase | None,
+    language: str | None,
+    start: int | None,
+    corpus: TokenCorpus,
+    spans: Spans | None = None,
+) -> MemmapDataset:
+    options: Json = {"tokenizer": tokenizer, "language": language, "start_token_id": start}
+    return MemmapDataset(corpus, capacity, split=split, reserve=0, spans=spans or [(0, corpus.num_tokens)], **options)
+
+
+def _identity(training: Sequence[tuple[TokenCorpus, Spans]]) -> object:
+    return [[corpus.fingerprint, spans] for corpus, spans in training]
 
 
 def _tokens_of(dataset: MemmapDataset, rows: np.ndarray, without: int | None) -> list[np.ndarray]:

@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.pretrained import tokenizer_source
-from ..data.corpus.token_corpus import TokenCorpus
+from ..data.corpus.token_files import TokenFiles
 from ..errors import InputError
+from ..remote.transfers import local_folder
 from ..storage import cached, digest, read_json, write_json
 from ..text.reading.documents import Documents
 from ..text.tokenization.extension import extend_vocabulary, sample_passages
@@ -18,6 +19,7 @@ from ..text.tokenization.tokenizers import Kind, load_tokenizer, train_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
 from .corpora import Source, require_text
+from .corpus_size import to_learn_from
 from .settings.arguments import RecipeArguments
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ def choose_tokenizer(
     """
     name = args.tokenizer_name or _with_tokenizer(args.config_name)
     name = name or (args.model_name_or_path and tokenizer_source(args.model_name_or_path))
-    prepared = [folder for source in sources if isinstance(source, TokenCorpus) for folder in source.manifests]
+    prepared = [folder for source in sources if isinstance(source, TokenFiles) for folder in source.manifests]
     if args.tokenizer_kind != "auto":
         if name or prepared:
             raise InputError("--tokenizer_kind is for a tokenizer that the run trains, and it has one. Leave it out.")
@@ -51,7 +53,9 @@ def choose_tokenizer(
     if is_own and checkpoint and (checkpoint.path / "tokenizer.json").exists():
         tokenizer = load_tokenizer(str(checkpoint.path), args.trust_remote_code, file_rules)
     else:
-        place = name or (prepared[0] / "tokenizer" if prepared else _trained(args, sources, kind, special, causal))
+        place = name or (
+            local_folder(prepared[0] / "tokenizer") if prepared else _trained(args, sources, kind, special, causal)
+        )
         tokenizer = load_tokenizer(str(place), args.trust_remote_code, file_rules)
         if args.add_unknown_characters:
             add_unknown_characters(tokenizer, Documents(require_text(sources, "find unknown characters in")))
@@ -76,7 +80,7 @@ def _extended(
         raise InputError(
             f"--extend_vocab learns from the training text, and {found}. Give text as --train_file, or leave it out."
         )
-    old = Vocabulary.of(tokenizer)
+    old, texts = Vocabulary.of(tokenizer), to_learn_from(texts, bool(args.streaming))
 
     def build(folder: Path) -> None:
         logger.info("Learning up to %s more tokens.", f"{args.extend_vocab:,}")
@@ -126,7 +130,7 @@ def _with_tokenizer(config_name: str | None) -> str | None:
 def _trained(
     args: RecipeArguments, sources: Sequence[Source], kind: Kind, special: Sequence[str], causal: bool
 ) -> Path:
-    texts = require_text(sources, "train a tokenizer on")
+    texts = to_learn_from(require_text(sources, "train a tokenizer on"), bool(args.streaming))
 
     def build(folder: Path) -> None:
         logger.info("Training a tokenizer of up to %s tokens.", f"{args.vocab_size:,}")

@@ -1,10 +1,13 @@
 """Show token ids and text in a terminal or a log."""
 
 import io
+import logging
 import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from ..errors import escaped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,6 +27,11 @@ def readable(
     return text if limit is None or len(text) <= limit else text[:limit] + "…"
 
 
+class EscapingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return escaped(super().format(record))
+
+
 def tolerate_any_console() -> None:
     """Under an ASCII locale, as on some clusters, Chinese is printed as escapes and does not crash the program."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -32,4 +40,4 @@ def tolerate_any_console() -> None:
 
 def printable(text: str) -> str:
     """`text` with line ends and other controls escaped, so that they cannot disturb a terminal or a log."""
-    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found.group())[1:-1], text)
+    return re.sub(r"[\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: repr(found.group())[1:-1], text)

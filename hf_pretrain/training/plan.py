@@ -30,7 +30,7 @@ class DataSize(NamedTuple):
     ) -> Self:
         """It reads rows only if the run's length is given in tokens."""
         count = min(_MEASURED_ROWS, stream.full_length)
-        batches = first_batches(stream, collator, count) if args.max_tokens else ()
+        batches = first_batches(stream.for_statistics(), collator, count) if args.max_tokens else ()
         tokens = sum(int(count_batch(batch, False)[0]) for batch in batches)
         return cls(epoch_length(stream, checkpoint.position if checkpoint else None), Fraction(tokens, count))
 

@@ -41,9 +41,10 @@ from .checks.extension import check_extension
 from .checks.isolation import check_causality, check_isolation
 from .checks.setup import check_launch, check_model, check_savable, explain_forward_errors
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
+from .data_supply import DataSupply
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
-from .stopping import STOP_REQUESTS
+from .stopping import DATA_FAILURE, STOP_REQUESTS
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +91,7 @@ class TrainingRun:
     ) -> None:
         self.folder, self.checkpoint, self._recipe_metadata = folder, checkpoint, metadata
         self.position: DataPosition | None = None
+        self._supply: DataSupply | None = None
         self.stopped_by: str | None = None  # Why the last training ended early, if it was asked to.
         self.step = 0  # The last step that has ended.
         self.compiles_blocks = False
@@ -207,6 +209,9 @@ class TrainingRun:
             with self.loss_computer.attached(), self._compiled:
                 yield
             self.check_finite()
+            if self._supply and STOP_REQUESTS.reason == DATA_FAILURE:
+                on_main(self.folder.wait_for_backup)
+                self._supply.explain_stop()
             self.stopped_by = STOP_REQUESTS.reason
             self.folder.ended_early = "the training script" if self.step < self.plan.max_steps else None
 
@@ -216,7 +221,8 @@ class TrainingRun:
         """If `choose_speedups` chose to, once the model is prepared. Calling it again changes nothing."""
         compiler, self._compiler = self._compiler, None
         if compiler is not None and self.stream is not None and self.step < self.plan.max_steps:
-            self._compiled.enter_context(compiler.compiled(self.stream, self.collator, self.plan.micro_batch))
+            stream = self.stream.for_statistics()
+            self._compiled.enter_context(compiler.compiled(stream, self.collator, self.plan.micro_batch))
             self.metrics.restart_clock()
 
     def count_labels(self, batches: list[Batch]) -> torch.Tensor:
@@ -253,6 +259,8 @@ class TrainingRun:
 
     def should_stop(self) -> bool:
         """Whether to save and leave now. Ask once after each step."""
+        if self._supply:
+            self.stats.add_data_seconds(self._supply.wait())
         return self.step < self.plan.max_steps and STOP_REQUESTS.agree(self.step)
 
     def log_line(self) -> dict[str, float]:
@@ -312,6 +320,7 @@ class TrainingRun:
         if self.stream is not None:
             self.position = DataPosition(self.stream, self.collator, plan.global_batch, plan.max_steps, plan.samples)
             self.position.start(self.step, stored, args.skip_samples, args.accept_data_change)
+            self._supply = DataSupply(self.position, args)
 
     def _choose_router_loss(self) -> None:
         asked = self.metadata.switches.adds_router_loss or getattr(config_of(self.model), "output_router_logits", False)

@@ -19,7 +19,8 @@ from ..distributed.collectives import rank, world_size
 logger = logging.getLogger(__name__)
 
 STOPPED_EXIT_STATUS = 75  # EX_TEMPFAIL: try again later.
-_REASONS = [None, "--max_runtime", "SIGUSR1", "SIGTERM", "SIGINT"]
+DATA_FAILURE = "data that cannot be read"
+_REASONS = [None, "--max_runtime", "SIGUSR1", "SIGTERM", "SIGINT", DATA_FAILURE]
 _SAME_CTRL_C_SECONDS = 0.3  # A launcher may pass on the one that this process has just had from the terminal.
 
 
@@ -69,9 +70,19 @@ class StopRequests:
         """
         late = self.max_runtime is not None and time.time() >= self._process_start + self.max_runtime
         answer = self._vote(self._signalled or int(late))
-        if self._reads_late():
+        if self.reads_late():
             answer, self._pending = self._pending, answer
         return self._adopt(answer(), f"after step {step}")
+
+    def reads_late(self) -> bool:
+        return world_size() > 1 and self.device.type == "cuda"
+
+    def request(self, reason: str) -> None:
+        """Ask to stop, as a signal does."""
+        self._signalled = _REASONS.index(reason)
+
+    def is_signalled(self) -> bool:
+        return bool(self._signalled)
 
     def raise_if_signalled(self) -> None:
         """For an evaluation, between batches. Every rank must call this. The time limit lets it finish."""
@@ -101,9 +112,6 @@ class StopRequests:
         self._asked_at: float | None = None
         self._ctrl_c_at: float | None = None
         self._pending = lambda: 0
-
-    def _reads_late(self) -> bool:
-        return world_size() > 1 and self.device.type == "cuda"
 
     def _vote(self, request: int) -> Callable[[], int]:
         """Start to find the most urgent request of all ranks. The function that is returned waits for it."""

@@ -32,6 +32,7 @@ class ConcatenatedTokens:
                 self.length += last - first
         self._segments = np.array([*segments, (0, 0, self.length)], np.int64).T.copy()
         self.segmented = all(file.boundaries is not None for file in files)
+        self._is_one_map = len(files) == 1 and isinstance(files[0].tokens.path, str)
 
     def locate(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the rows lie on disk, as pieces for `tokens` and `boundaries`, and the offsets of the rows."""
@@ -39,30 +40,34 @@ class ConcatenatedTokens:
 
     def tokens(self, pieces: np.ndarray, size: int) -> np.ndarray:
         out = np.empty(size, np.int64)
-        for number in self._files_in(pieces):
-            _copy(self.files[number].tokens.values, pieces, number, out)
+        if self._is_one_map:
+            _copy(self.files[0].tokens.values, pieces, out)
+            return out
+        for number, first, length, at in pieces.tolist():
+            out[at : at + length] = self.files[number].tokens.values[first : first + length]
         return out
 
     def boundaries(self, pieces: np.ndarray, size: int) -> np.ndarray:
         """Boundary levels. A file with no sidecar gives only the documents that its index has."""
         out = np.zeros(size, np.uint8)
-        for number in self._files_in(pieces):
+        if self._is_one_map and (sidecar := self.files[0].boundaries):
+            _unpack_all(sidecar.values, pieces, out)
+            return out
+        for number, first, length, at in pieces.tolist():
             file = self.files[number]
             if file.boundaries is not None:
-                _unpack(file.boundaries.values, pieces, number, out)
+                _unpack(
+                    file.boundaries.values[first >> 2 : (first + length + 3) >> 2], first & 3, out[at : at + length]
+                )
                 continue
             starts = (0,) if file.starts is None else file.starts
-            for _, first, length, at in pieces[pieces[:, 0] == number].tolist():
-                for document in range(bisect.bisect_left(starts, first), bisect.bisect_left(starts, first + length)):
-                    out[at + starts[document] - first] = DOCUMENT
+            for document in range(bisect.bisect_left(starts, first), bisect.bisect_left(starts, first + length)):
+                out[at + starts[document] - first] = DOCUMENT
         return out
 
     def read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         pieces, _ = self.locate(np.array([start]), np.array([length]))
         return self.tokens(pieces, length), self.boundaries(pieces, length)
-
-    def _files_in(self, pieces: np.ndarray) -> Sequence[int]:
-        return (0,) if len(self.files) == 1 else sorted(set(pieces[:, 0].tolist()))
 
 
 @kernel
@@ -87,22 +92,24 @@ def _locate(segments: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tu
 
 
 @kernel
-def _copy(values: np.ndarray, pieces: np.ndarray, number: int, out: np.ndarray) -> None:
-    for file, first, length, at in pieces:
-        if file == number:
-            source, target = values[first : first + length], out[at : at + length]
-            for i in range(length):
-                target[i] = source[i]
+def _copy(values: np.ndarray, pieces: np.ndarray, out: np.ndarray) -> None:
+    for _, first, length, at in pieces:
+        source, target = values[first : first + length], out[at : at + length]
+        for i in range(length):
+            target[i] = source[i]
 
 
 @kernel
-def _unpack(packed: np.ndarray, pieces: np.ndarray, number: int, out: np.ndarray) -> None:
-    for file, first, length, at in pieces:
-        if file == number:
-            source, target = packed[first >> 2 :], out[at : at + length]
-            for i in range(length):
-                token = np.uint64(i + (first & 3))
-                target[i] = source[token >> np.uint64(2)] >> (token & np.uint64(3)) * np.uint64(2) & np.uint64(3)
+def _unpack(packed: np.ndarray, skipped: int, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        token = np.uint64(i + skipped)
+        out[i] = packed[token >> np.uint64(2)] >> (token & np.uint64(3)) * np.uint64(2) & np.uint64(3)
+
+
+@kernel
+def _unpack_all(packed: np.ndarray, pieces: np.ndarray, out: np.ndarray) -> None:
+    for _, first, length, at in pieces:
+        _unpack(packed[first >> 2 :], first & 3, out[at : at + length])
 
 
 class Blocks:

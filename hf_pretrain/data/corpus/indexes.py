@@ -1,4 +1,4 @@
-"""Cached indexes of a corpus: sentence windows, and boundaries for other tools' files."""
+"""Cached indexes of a corpus: sentence windows, and boundaries and documents for other tools' files."""
 
 import dataclasses
 from pathlib import Path
@@ -11,7 +11,7 @@ from ...jit import kernel
 from ...storage import cached, digest
 from ...text.segmentation.boundaries import DOCUMENT, BoundaryFinder
 from ...text.tokenization.vocabulary import Vocabulary
-from ..formats.arrays import DiskArray, TokenFile, pack_levels
+from ..formats.arrays import DiskArray, StartsFromEnds, TokenFile, pack_levels
 from .concatenated import ConcatenatedTokens
 
 _CHUNK = 1 << 20
@@ -38,8 +38,25 @@ def with_boundaries(file: TokenFile, vocabulary: Vocabulary) -> TokenFile:
     return dataclasses.replace(file, boundaries=DiskArray.at(path, "<u1"))
 
 
+def with_starts(file: TokenFile, separator: int) -> TokenFile:
+    """`file` with an index of its documents, found from its end tokens if it has none."""
+    if file.starts is not None:
+        return file
+
+    def build(path: Path) -> None:
+        values = file.tokens.values
+        with path.open("wb") as out:
+            for start in range(0, len(values) - 1, _CHUNK):
+                ends = np.flatnonzero(values[start : min(start + _CHUNK, len(values) - 1)] == separator)
+                out.write((start + ends + 1).astype("<u8").tobytes())
+            out.write(len(values).to_bytes(8, "little"))
+
+    ends = DiskArray.at(cached(f"spans/{digest(file.tokens, separator)}", build), "<u8")
+    return dataclasses.replace(file, starts=StartsFromEnds(ends))
+
+
 def sentence_windows(
-    concatenated: ConcatenatedTokens, capacity: int, separator: int | None, identity: object
+    concatenated: ConcatenatedTokens, capacity: int, separator: int | None, identity: object, folder: Path
 ) -> DiskArray:
     """(start, length) of each window, flat. `identity` must change whenever the tokens do."""
     total, end_token = concatenated.length, -1 if separator is None else separator
@@ -55,7 +72,7 @@ def sentence_windows(
                 start += done
                 progress.update(done)
 
-    return DiskArray.at(cached(f"windows/{digest(identity, capacity, separator)}", build), "<i8")
+    return DiskArray.at(cached(f"{folder}/{digest(identity, capacity, separator)}", build), "<i8")
 
 
 @kernel

@@ -12,18 +12,16 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from ...errors import InputError
-from ...interfaces import Json
+from ...remote.paths import AnyPath
 from ...storage import PathLike, digest
-from ...text.reading.files import Selection, matches, once_each, select, walk
-from ...text.reading.formats import format_of
+from ...text.reading.files import Selection
 from ...text.tokenization.vocabulary import Vocabulary, offsets_of
 from ..formats.arrays import DocumentStarts, TokenFile
-from ..formats.foreign import SUFFIXES, open_token_file
+from ..formats.foreign import check_ids, check_written
 from .integrity import verify
-from .manifest import is_prepared, open_shard, read_manifests
+from .token_files import TokenFiles
 
 _SAMPLED_BLOCKS, _BLOCK = 64, 1 << 16
-_SIDECARS = (".csv.gz", ".json")  # OLMo's spans, and the notes and tokenizers that lie beside token files.
 
 
 class TokenCorpus:
@@ -33,29 +31,20 @@ class TokenCorpus:
         print(len(corpus), corpus.num_tokens, corpus[0])
 
     A prepared document ends with the tokenizer's end token, as in Megatron. A file with no index of documents counts
-    as one document.
+    as one document. At a URL, each document is fetched when it is asked for.
 
     Args:
-        path: A prepared corpus, a token file, a Megatron prefix, a folder, a glob, or a list of these.
+        path: A prepared corpus, a token file, a Megatron prefix, a folder, a glob, a URL of one, or a list of these.
         dtype: The type of the ids, such as "uint16". Needed only for a file that has no header or index.
     """
 
     def __init__(self, path: PathLike | Sequence[PathLike], dtype: DTypeLike | None = None) -> None:
-        self._open(path, dtype, Selection())
+        self._open(TokenFiles([path] if isinstance(path, str | os.PathLike) else list(path), dtype, Selection()), path)
 
-    def _open(self, path: PathLike | Sequence[PathLike], dtype: DTypeLike | None, selection: Selection) -> None:
-        names = [path] if isinstance(path, str | os.PathLike) else list(path)
-        self.path = path
-        self.files: list[TokenFile] = []
-        self.manifests: dict[Path, Json] = {}
-        for found in once_each((found for name in names for found in _locate(name, selection)), selection):
-            if found.is_dir():
-                for folder, manifest in read_manifests(found).items():
-                    self.manifests[folder] = manifest
-                    self.files += [open_shard(folder, shard) for shard in manifest["shards"]]
-            else:
-                self.files.append(open_token_file(found, dtype, trust_dtype=selection.literal))
-        self.files = [file for file in self.files if file.tokens.length]
+    def _open(self, source: TokenFiles, path: PathLike | Sequence[PathLike]) -> None:
+        self.source, self.path, self.manifests = source, path, source.manifests
+        self.index_folder = Path("windows")  # Where its sentence windows are kept: in the cache, unless it is absolute.
+        self.files = [file for file in map(source.open, source.sizes) if file.tokens.length]
         if not self.files:
             raise InputError(f"{path} holds no tokens. Check that the job which wrote it has finished.")
         self.token_offsets = offsets_of([file.tokens.length for file in self.files])
@@ -94,64 +83,27 @@ class TokenCorpus:
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
         """Refuse a tokenizer that did not make these ids, as far as we can detect that."""
-        for folder, manifest in self.manifests.items():
-            made_by = manifest["tokenizer"]
-            if vocabulary.fingerprint(made_by["size"]) != made_by["fingerprint"]:
-                raise InputError(
-                    f"{folder} was prepared with another tokenizer ({made_by['name']}, {made_by['size']:,} tokens). "
-                    "Use that one, of which the corpus keeps a copy in tokenizer/, or prepare the text again."
-                )
+        self.source.check_tokenizer(vocabulary)
         for path, largest in self._largest_ids.items():
-            if largest >= len(vocabulary):
-                raise InputError(
-                    f"{path} holds the id {largest:,}, beyond the vocabulary of {len(vocabulary):,} tokens. Name the "
-                    "tokenizer that wrote it, and check --dtype."
-                )
+            check_ids(path, np.array([largest]), len(vocabulary))
+
+    def check_every_id(self, vocabulary: Vocabulary) -> None:
+        """Read all of other tools' files, which have no digests."""
+        for file in (file for file in self.files if file.format != "hf_pretrain"):
+            check_ids(file.tokens.path, file.tokens.values, len(vocabulary))
+            check_written(file.tokens.path, file.tokens.values)
 
     @functools.cached_property
-    def _largest_ids(self) -> dict[str, int]:
+    def _largest_ids(self) -> dict[str | AnyPath, int]:
         foreign = (file for file in self.files if file.format != "hf_pretrain")
         return {one.tokens.path: max(int(block.max()) for block in _sample(one, len(self.files))) for one in foreign}
 
 
-def open_corpus(paths: Sequence[PathLike], dtype: DTypeLike | None, selection: Selection) -> TokenCorpus:
-    """A `TokenCorpus` of the files that `selection` chooses. The public constructor does not take one."""
+def open_corpus(source: TokenFiles) -> TokenCorpus:
+    """Files at a URL are downloaded first."""
     corpus = TokenCorpus.__new__(TokenCorpus)
-    corpus._open(paths, dtype, selection)
+    corpus._open(source.downloaded(), source.name)
     return corpus
-
-
-def holds_tokens(name: PathLike, selection: Selection | None = None) -> bool:
-    """Whether `name` stands for corpora or token files, and not for text. It cannot stand for both."""
-    found = [item for path in _matches(name) for item in walk(path, selection or Selection(), is_prepared)]
-    tokens = [path for path in found if _is_tokens(path)]
-    text = [path for path in found if not _is_tokens(path) and format_of(path) and not path.name.endswith(_SIDECARS)]
-    if tokens and text:
-        raise InputError(f"{name} holds both tokens ({tokens[0]}) and text ({text[0]}). Choose one kind with a glob.")
-    return bool(tokens)
-
-
-def _locate(name: PathLike, selection: Selection) -> list[Path]:
-    """Folders of prepared corpora, and token files. A file that is named directly may have any suffix."""
-    paths = _matches(name)
-    found = [item for path in paths for item in walk(path, selection, is_prepared) if _is_tokens(item)]
-    found = found or [path for path in paths if path.is_file()]
-    if not found:
-        raise InputError(f"{name} holds no finished corpus and no token files. Run `hf-pretrain prepare` first.")
-    return select(name, list(dict.fromkeys(found)), selection)
-
-
-def _matches(name: PathLike) -> list[Path]:
-    """A Megatron pair can be named by its prefix, or by either file."""
-    paths = matches(f"{name}.bin" if Path(f"{name}.idx").exists() else name)
-    return [
-        path.with_suffix(".bin") if path.suffix == ".idx" and path.with_suffix(".bin").exists() else path
-        for path in paths
-    ]
-
-
-def _is_tokens(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or path.is_dir()
 
 
 def _starts(file: TokenFile) -> DocumentStarts:
@@ -162,7 +114,7 @@ def _sample(file: TokenFile, among: int) -> list[np.ndarray]:
     """Evenly spaced blocks, which cover a small file whole. The more files there are, the fewer blocks each gives."""
     values, count = file.tokens.values, max(_SAMPLED_BLOCKS // among, 2)
     if len(values) <= count * _BLOCK:
-        return [values]
+        return [values[:]]
     return [values[at : at + _BLOCK] for at in ((len(values) - _BLOCK) * n // (count - 1) for n in range(count))]
 
 

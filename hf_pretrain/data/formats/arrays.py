@@ -2,46 +2,66 @@
 
 import dataclasses
 import functools
-import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from ...arithmetic import round_up
 from ...errors import InputError
+from ...remote.paths import AnyPath, RemotePath, stamp
 from ...storage import sync
 
 
 class DiskArray(NamedTuple):
-    """Mapped when first used in each process. It pickles as its path."""
+    """Mapped when first used in each process. It pickles as its path. At a URL, each access is a request."""
 
-    path: str
+    path: str | RemotePath
     dtype: str
     offset: int
     length: int
-    stamp: tuple[int, int]  # Size and time of change: a rewritten file is another array.
+    stamp: tuple[int, int | str]  # A rewritten file is another array.
 
     @classmethod
-    def at(cls, path: Path, dtype: str, offset: int = 0, length: int | None = None) -> "DiskArray":
+    def at(cls, path: AnyPath, dtype: str, offset: int = 0, length: int | None = None) -> "DiskArray":
         """`length` defaults to all that the file holds."""
-        status = path.stat()
-        length = (status.st_size - offset) // np.dtype(dtype).itemsize if length is None else length
-        return cls(str(path.absolute()), dtype, offset, length, (status.st_size, status.st_mtime_ns))
+        size, version = stamp(path)
+        length = (size - offset) // np.dtype(dtype).itemsize if length is None else length
+        return cls(str(path.absolute()) if isinstance(path, Path) else path, dtype, offset, length, (size, version))
 
     @property
     def values(self) -> np.ndarray:
         return _map(self)
 
 
-@functools.lru_cache(maxsize=200)  # Each map holds a file descriptor, and the limit is often 256 or 1,024.
+class _RemoteValues:
+    """As much of an array as reading by index or by slice needs."""
+
+    def __init__(self, file: RemotePath, array: DiskArray) -> None:
+        self._file, self._array, self.itemsize = file, array, np.dtype(array.dtype).itemsize
+
+    def __len__(self) -> int:
+        return self._array.length
+
+    def __getitem__(self, index: int | slice) -> np.ndarray:
+        chosen = range(len(self))[index]
+        span = (chosen.start, chosen.stop) if isinstance(chosen, range) else (chosen, chosen + 1)
+        data = self._file.read(*(self._array.offset + at * self.itemsize for at in span))
+        return np.frombuffer(data, self._array.dtype)[slice(None) if isinstance(chosen, range) else 0]
+
+
+@functools.lru_cache(maxsize=1 << 15)  # Linux allows a process 65,530 maps.
 def _map(array: DiskArray) -> np.ndarray:
+    import pyarrow as pa
+
+    if isinstance(array.path, RemotePath):
+        return cast(np.ndarray, _RemoteValues(array.path, array))
     if not array.length:
         return np.frombuffer(b"", array.dtype)
-    with open(array.path, "rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with pa.memory_map(os.fsencode(array.path)) as file:  # Not `mmap`, which keeps a file descriptor for each map.
+        memory = file.read_buffer()
     if len(memory) != array.stamp[0]:
         raise InputError(f"{array.path} has changed size since it was opened. Do not rewrite a corpus that is in use.")
     return np.frombuffer(memory, array.dtype, array.length, array.offset)
@@ -77,6 +97,17 @@ class DocumentStarts(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, document: int, /) -> int: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class StartsFromEnds:
+    ends: DiskArray
+
+    def __len__(self) -> int:
+        return self.ends.length
+
+    def __getitem__(self, document: int) -> int:
+        return int(self.ends.values[document - 1]) if document else 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """Recognise other tools' token files, and open them in place. `docs/corpora.md` lists the formats."""
 
-import dataclasses
+import io
+import math
 import re
 import struct
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
 from ...errors import InputError
+from ...remote.paths import AnyPath, RemotePath
 from ...storage import cached, digest
+from ...text.reading.compression import open_bytes
 from ...text.reading.formats import refuse_pointer
-from .arrays import DiskArray, TokenFile
+from .arrays import DiskArray, StartsFromEnds, TokenFile
 from .megatron import open_megatron
 
 SUFFIXES = {".bin", ".ds", ".npy"}
@@ -26,21 +30,11 @@ _MAGIC = re.compile(
     re.DOTALL,
 )
 _PADDING = bytes(24)
+_ZEROS = 1 << 14  # More than the padding of a row.
 _SURELY_NO_ID = 1 << 18
 
 
-@dataclasses.dataclass(frozen=True)
-class _StartsFromEnds:
-    ends: DiskArray
-
-    def __len__(self) -> int:
-        return self.ends.length
-
-    def __getitem__(self, document: int) -> int:
-        return int(self.ends.values[document - 1]) if document else 0
-
-
-def open_token_file(path: Path, dtype: DTypeLike | None = None, trust_dtype: bool = False) -> TokenFile:
+def open_token_file(path: AnyPath, dtype: DTypeLike | None = None, trust_dtype: bool = False) -> TokenFile:
     """`trust_dtype` reads a file of no known format as a bare array, even if it seems to have a header."""
     declared = _declared(dtype)
     file = _described(path) or _bare(path, declared, trust_dtype)
@@ -50,6 +44,12 @@ def open_token_file(path: Path, dtype: DTypeLike | None = None, trust_dtype: boo
             f"{np.dtype(declared).name}. Leave the dtype out."
         )
     return file
+
+
+def sidecars_of(path: RemotePath) -> list[RemotePath]:
+    """The files that may say what `path` holds."""
+    appended = [path.parent / f"{path.name}{suffix}" for suffix in (".index", ".metadata")]
+    return [path.with_suffix(".idx"), path.with_suffix(".csv.gz"), *appended]
 
 
 def _declared(dtype: DTypeLike | None) -> str | None:
@@ -64,7 +64,7 @@ def _declared(dtype: DTypeLike | None) -> str | None:
     return f"<{kind.kind}{kind.itemsize}"
 
 
-def _described(path: Path) -> TokenFile | None:
+def _described(path: AnyPath) -> TokenFile | None:
     """The file, if a header or a sidecar says what it holds."""
     if path.suffix.lower() in (".bin", ".idx") and path.with_suffix(".idx").exists():
         return open_megatron(path.with_suffix(".bin"), path.with_suffix(".idx"))
@@ -79,7 +79,7 @@ def _described(path: Path) -> TokenFile | None:
     return _datatrove(path) if path.suffix.lower() == ".ds" else None
 
 
-def _sized(path: Path, dtype: str, offset: int, count: int, source: str) -> DiskArray:
+def _sized(path: AnyPath, dtype: str, offset: int, count: int, source: str) -> DiskArray:
     expected = offset + count * np.dtype(dtype).itemsize
     if path.stat().st_size != expected:
         raise InputError(
@@ -89,7 +89,7 @@ def _sized(path: Path, dtype: str, offset: int, count: int, source: str) -> Disk
     return DiskArray.at(path, dtype, offset)
 
 
-def _llmc(path: Path, magic: int, version: int, count: int) -> TokenFile:
+def _llmc(path: AnyPath, magic: int, version: int, count: int) -> TokenFile:
     if (magic, version) not in _LLMC:
         raise InputError(
             f"{path} is an llm.c file (magic {magic}, version {version}), but not one of training tokens. "
@@ -98,29 +98,32 @@ def _llmc(path: Path, magic: int, version: int, count: int) -> TokenFile:
     return TokenFile("llm.c", _sized(path, _LLMC[magic, version], _LLMC_HEADER, count, "its header"))
 
 
-def _numpy(path: Path) -> TokenFile:
+def _numpy(path: AnyPath) -> TokenFile:
+    with path.open("rb") as file:
+        head = io.BytesIO(file.read(_READ))
     try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        is_first_version = npy.read_magic(head) == (1, 0)
+        shape, by_column, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(head)
     except ValueError as error:
-        raise InputError(f"{path} is truncated, or holds objects ({error}). Save it as an integer array.") from error
-    if array.dtype.kind not in "iu" or array.dtype.byteorder == ">" or not array.flags.c_contiguous or array.ndim > 2:
+        raise InputError(f"{path} is truncated, or damaged ({error}). Save it as an integer array.") from error
+    if dtype.kind not in "iu" or dtype.byteorder == ">" or by_column or len(shape) > 2:
         raise InputError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Tokens must be little-endian integers, flat or as "
-            "rows in C order."
+            f"{path} holds {'objects' if dtype.hasobject else dtype} of shape {shape}. Tokens must be little-endian "
+            "integers, flat or as rows in C order."
         )
-    tokens = _sized(path, f"<{array.dtype.kind}{array.itemsize}", array.offset, array.size, "its header")
-    return TokenFile("NumPy", tokens, range(0, array.size, array.shape[1]) if array.ndim == 2 and array.size else None)
+    tokens = _sized(path, f"<{dtype.kind}{dtype.itemsize}", head.tell(), size := math.prod(shape), "its header")
+    return TokenFile("NumPy", tokens, range(0, size, shape[1]) if len(shape) == 2 and size else None)
 
 
-def _datatrove(path: Path) -> TokenFile | None:
-    index, metadata = Path(f"{path}.index"), Path(f"{path}.metadata")
+def _datatrove(path: AnyPath) -> TokenFile | None:
+    index, metadata = path.parent / f"{path.name}.index", path.parent / f"{path.name}.metadata"
     width = count = starts = None
     if metadata.exists():
-        first, second, *_ = [*metadata.read_text(errors="replace").splitlines(), "", ""]
+        first, second, *_ = [*metadata.read_bytes().decode(errors="replace").splitlines(), "", ""]
         width = {"2": 2, "4": 4}.get(first.rpartition("|")[2].strip()) if "|" in first else None
         count = int(second) if second.strip().isdecimal() else None
     if index.exists():
-        starts = _StartsFromEnds(DiskArray.at(index, "<u8"))
+        starts = StartsFromEnds(DiskArray.at(index, "<u8"))
         last = starts[len(starts)]
         if index.stat().st_size % 8 or count not in (None, last):
             raise InputError(f"{index} is truncated, or belongs to another file. Copy it again.")
@@ -134,7 +137,7 @@ def _datatrove(path: Path) -> TokenFile | None:
     return TokenFile("datatrove", tokens, starts)
 
 
-def _bare(path: Path, dtype: str | None, trust_dtype: bool) -> TokenFile:
+def _bare(path: AnyPath, dtype: str | None, trust_dtype: bool) -> TokenFile:
     if dtype is None:
         raise InputError(
             f"{path} has no header or index that gives its dtype, and a guess could misread it. Pass dtype= "
@@ -155,27 +158,47 @@ def _bare(path: Path, dtype: str | None, trust_dtype: bool) -> TokenFile:
     spans = path.with_suffix(".csv.gz")
     if not spans.exists():
         return TokenFile("bare array", tokens)
-    return TokenFile("OLMo", tokens, _StartsFromEnds(_ends_from_csv(spans, tokens)))
+    return TokenFile("OLMo", tokens, StartsFromEnds(_ends_from_csv(spans, tokens)))
 
 
-def _ends_from_csv(spans: Path, tokens: DiskArray) -> DiskArray:
+def _ends_from_csv(spans: AnyPath, tokens: DiskArray) -> DiskArray:
     """Parsed once, and then mapped from the cache."""
 
     def build(path: Path) -> None:
         try:
-            table = np.loadtxt(spans, np.int64, delimiter=",", usecols=(0, 1), ndmin=2, comments=None, quotechar='"')
+            with io.TextIOWrapper(open_bytes(spans), "latin-1") as file:
+                table = np.loadtxt(file, np.int64, None, ",", usecols=(0, 1), ndmin=2, quotechar='"')
+        except InputError:
+            raise
         except (OSError, EOFError, ValueError) as error:
             message = f"{spans} is not a list of document spans ({error}). Copy it again, or remove it."
             raise InputError(message) from error
         if not np.array_equal(np.append(0, table[:, 1]), np.append(table[:, 0], tokens.length)):
-            name = Path(tokens.path).name
+            name = Path(str(tokens.path)).name
             raise InputError(f"The spans in {spans} do not cover {name}: one is truncated, or the dtype is wrong.")
         path.write_bytes(table[:, 1].astype("<u8").tobytes())
 
     return DiskArray.at(cached(f"spans/{digest(DiskArray.at(spans, 'u1'), tokens)}", build), "<u8")
 
 
-def _check_width(path: Path, tokens: DiskArray) -> None:
+def check_ids(path: object, ids: np.ndarray, vocab_size: int) -> None:
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
+        raise InputError(
+            f"{path} holds the id {ids.max() if ids.min() >= 0 else ids.min():,}, beyond the vocabulary of "
+            f"{vocab_size:,} tokens. Name the tokenizer that wrote it, and check --dtype."
+        )
+
+
+def check_written(path: object, ids: np.ndarray) -> None:
+    """Scripts such as nanoGPT's first make the whole file, and then fill it."""
+    if not ids[len(ids) % _ZEROS :].reshape(-1, _ZEROS).any(axis=1).all():
+        raise InputError(
+            f"{path} has {_ZEROS:,} or more zeros in a row: the job that wrote or copied it has probably not finished. "
+            "Write it again, or cut the zeros off."
+        )
+
+
+def _check_width(path: AnyPath, tokens: DiskArray) -> None:
     """A dtype that is too wide gives huge ids. One that is too narrow gives valid ids with zeros between them."""
     sample = tokens.values[: 1 << 16]
     if not len(sample):
@@ -190,7 +213,7 @@ def _check_width(path: Path, tokens: DiskArray) -> None:
     raise InputError(f"Read as {np.dtype(tokens.dtype).name}, {path}'s {symptom}. Its dtype is probably {fix}.")
 
 
-def sign_of_header(path: Path, width: int) -> str | None:
+def sign_of_header(path: AnyPath, width: int) -> str | None:
     """The evidence of a header, if there is any, for tokens of `width` bytes."""
     with path.open("rb") as file:
         head, size = file.read(_READ), file.seek(0, 2)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import struct
-from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 from ...text.tokenization.vocabulary import offsets_of
 from .arrays import DiskArray, TokenFile
 
@@ -48,7 +48,7 @@ def lengths_in(index: bytes) -> np.ndarray:
     return np.frombuffer(index, "<i4", _HEADER.unpack_from(index)[3], _HEADER.size).astype(np.int64)
 
 
-def open_megatron(data: Path, index: Path) -> TokenFile:
+def open_megatron(data: AnyPath, index: AnyPath) -> TokenFile:
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
     if not header.startswith(_MAGIC) or len(header) < _HEADER.size:

@@ -9,10 +9,12 @@ import numpy as np
 from ...errors import InputError
 from ...storage import cached, digest
 from ...text.characters import code_points, text_of
-from ...text.reading.documents import Documents, NamedInput
+from ...text.reading.documents import Documents
 from ...text.reading.files import Selection
+from ...text.reading.records import NamedInput
 from ...text.tokenization.vocabulary import Vocabulary
 from ..corpus.token_corpus import TokenCorpus, open_corpus
+from ..corpus.token_files import TokenFiles
 from ..prepare.batches import batches_of
 from .selection import Spans
 
@@ -29,7 +31,9 @@ def as_code_points(source: Documents | TokenCorpus, vocabulary: Vocabulary) -> T
                 raise InputError(f"Found no text in {source}: it is empty. Check the files and --text_column.")
 
     key = source.signature() if isinstance(source, Documents) else [source.fingerprint, vocabulary.fingerprint()]
-    corpus = open_corpus([cached(f"characters/{digest(key)}.bin", build)], "uint32", Selection(literal=True))
+    corpus = open_corpus(
+        TokenFiles([cached(f"characters/{digest(key)}.bin", build)], "uint32", Selection(literal=True))
+    )
     corpus.path = str(source) if isinstance(source, Documents) else source.path
     return corpus
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH_CHARS = 1 << 17
+_SAMPLE_CHARS = 1 << 15
 Item = TypeVar("Item", bound=Document)
 Position = tuple[int, int]  # A chunk's number, and that of a batch in it.
 
@@ -105,9 +106,13 @@ class Reading:
 
 
 class BatchEncoder:
-    """`rows_are_packed` says that rows of ids mark their own documents, so that no end token is added to them."""
+    """`rows_are_packed` says that rows of ids mark their own documents, so that no end token is added to them.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    Without `surveys`, the sketches for the report are left empty.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", surveys: bool = True) -> None:
+        self._surveys = surveys
         self.vocabulary = Vocabulary.of(tokenizer)
         self.encoder = Encoder.shared(self.vocabulary)
         self.dtype = dtype_for(len(self.vocabulary))
@@ -124,6 +129,11 @@ class BatchEncoder:
         rows = [self._unpadded(row) for row in batch if not isinstance(row, str)]
         same_length = len(rows) > 2 and len({len(row) for row in rows[:-1]}) == 1
         return same_length or any(self.vocabulary.separator in row[:-1] for row in rows)
+
+    def try_tokie(self, sample: Sequence[Document]) -> None:
+        texts = [text[:_SAMPLE_CHARS] for text in sample if isinstance(text, str)]
+        enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _SAMPLE_CHARS)
+        self.encoder.try_tokie(texts[: enough + 1])
 
     def __call__(self, batch: Sequence[Document], skipped: collections.Counter[str]) -> Encoded:
         vocabulary, separator = self.vocabulary, self.vocabulary.separator
@@ -143,7 +153,7 @@ class BatchEncoder:
             tokens, levels = np.insert(tokens, ends, separator), np.insert(levels, ends, WORD)
             lengths = lengths + filled
         counts = skipped + collections.Counter(unknown_tokens=unknown, empty=int((~filled).sum()))
-        sketches = sketch([text for text, keep in zip(texts, filled.tolist(), strict=True) if keep], self._marks)
+        sketches = sketch(list(itertools.compress(texts, (filled & self._surveys).tolist())), self._marks)
         sizes = np.fromiter(map(len, batch), np.int64, len(batch))
         return Encoded(Tokenized(tokens, levels, lengths, sizes), sketches, counts, characters)
 

@@ -1,18 +1,32 @@
 """Tokenize text into a corpus on disk."""
 
+import contextlib
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from ...errors import InputError
 from ...interfaces import Json
-from ...storage import PathLike, digest, explain_write_errors, is_visible, locked, read_json, remove, sync, write_json
+from ...remote.paths import AnyPath, RemotePath, as_path
+from ...remote.transfers import delete, upload
+from ...storage import (
+    PathLike,
+    cache_folder,
+    digest,
+    explain_write_errors,
+    is_visible,
+    locked,
+    read_json,
+    remove,
+    sync,
+    write_json,
+)
 from ...text.reading.documents import Documents, TextInputs
 from ...text.reading.records import DocumentUnit, FileFormat, Quoting, ReadOptions
 from ...text.tokenization.tokenizers import load_tokenizer
@@ -32,7 +46,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_CHARS = 1 << 15
+Folder = TypeVar("Folder", bound=AnyPath)
+_DISCARDED = ".discarded"
 _LISTED_CHARACTERS = 5000
 _UNKNOWN_SHARE_TO_WARN = 0.005
 
@@ -62,8 +77,8 @@ def prepare(
     The same call again reuses the corpus, or finishes one that was interrupted.
 
     Args:
-        inputs: A file, a folder, a glob, a `datasets` dataset (streamed or not), or a list of these.
-        output_dir: The corpus's folder.
+        inputs: A file, a folder, a glob, the URL of one, a `datasets` dataset (streamed or not), or a list of these.
+        output_dir: The corpus's folder, or its URL.
         tokenizer: A tokenizer, or its name.
         text_column: The field that holds the text or the token ids. "a.b" is a nested one, and several are joined.
         encoding: By default detected for each file.
@@ -82,12 +97,15 @@ def prepare(
     options = ReadOptions(*common, document_separator, file_format)
     tokenizer = load_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer
     preparation = Preparation(Documents(inputs, options), tokenizer, deduplicate=deduplicate)
-    preparation.write(Path(output_dir), num_workers, overwrite, verify=True)
+    preparation.write(as_path(output_dir, pinned=False), num_workers, overwrite, verify=True)
     return TokenCorpus(output_dir)
 
 
 class Preparation:
-    """The job of making a corpus from `documents`, or part i of n of it."""
+    """The job of making a corpus from `documents`, or part i of n of it.
+
+    `is_divided` says that the `documents` are only that part's.
+    """
 
     def __init__(
         self,
@@ -95,43 +113,80 @@ class Preparation:
         tokenizer: "PreTrainedTokenizerBase",
         part: tuple[int, int] | None = None,
         deduplicate: bool = False,
+        is_divided: bool = False,
     ) -> None:
         self.documents, self.tokenizer, self.part, self.deduplicate = documents, tokenizer, part, deduplicate
         self.encode = BatchEncoder(tokenizer)
         self.vocabulary = self.encode.vocabulary
-        self.reading = Reading(documents, part or (0, 1))
+        self.reading = Reading(documents, part if part and not is_divided else (0, 1))
         self._settings = ["deduplicate"] if deduplicate else []
         self.signature = digest(documents.signature(), self.vocabulary.fingerprint(), *self._settings)
 
     def write(
-        self, output_dir: Path, num_workers: int | None = None, overwrite: bool = False, verify: bool = False
+        self, output_dir: AnyPath, num_workers: int | None = None, overwrite: bool = False, verify: bool = False
     ) -> Json:
         """Make the corpus unless it is there and whole, and return its manifest. `verify` also checks its content."""
-        folder = output_dir if self.part is None else output_dir / part_name(*self.part)
-        if not self._is_done(folder, verify):
+        if isinstance(output_dir, Path):
+            manifest = self._write_here(output_dir, num_workers or available_cores(), overwrite, verify)
+        else:
+            manifest = self._upload(output_dir, num_workers or available_cores(), overwrite)
+        warn_about_lost_text(manifest)
+        if "report" in manifest:
+            warn_of(self.documents, manifest["report"], self._folder_in(output_dir))
+        return manifest
+
+    def is_in(self, output_dir: AnyPath) -> bool:
+        """Whether this job has been done there."""
+        path = (folder := self._folder_in(output_dir)) / MANIFEST
+        exists = is_visible(path) if isinstance(path, Path) else path.exists()
+        return exists and read_manifest(folder)["signature"] == self.signature
+
+    def _folder_in(self, output_dir: Folder) -> Folder:
+        return output_dir if self.part is None else cast(Folder, output_dir / part_name(*self.part))
+
+    def _write_here(self, output_dir: Path, workers: int, overwrite: bool, verify: bool) -> Json:
+        folder = self._folder_in(output_dir)
+        if not (self.is_in(output_dir) and is_intact(folder, verify)):
             with explain_write_errors(folder, "The finished shards are kept."):
                 folder.mkdir(parents=True, exist_ok=True)
                 with locked(folder / ".lock"):
-                    if not self._is_done(folder, verify):
-                        if is_damaged := self._is_ours(folder):
+                    if not (self.is_in(output_dir) and is_intact(folder, verify)):
+                        if is_damaged := self.is_in(output_dir):
                             logger.warning("The corpus in %s is damaged. Preparing it again.", folder)
                             remove(folder / WORK_FOLDER)
                         self._check_folder(output_dir, folder, overwrite or is_damaged)
-                        self._build(folder, num_workers or available_cores())
-        manifest = read_manifest(folder)
-        _warn_about_lost_text(manifest)
-        if "report" in manifest:
-            warn_of(self.documents, manifest["report"], folder)
+                        self._build(folder, workers)
+        if (folder / WORK_FOLDER).exists() or (folder / _DISCARDED).exists():  # Also after a kill at the very end.
+            with contextlib.suppress(OSError), locked(folder / ".lock"):
+                remove(folder / _DISCARDED)  # Renamed first, so that a kill leaves no saved state whose files are gone.
+                remove((folder / WORK_FOLDER).rename(folder / _DISCARDED))
+        return read_manifest(folder)
+
+    def _upload(self, output_dir: RemotePath, workers: int, overwrite: bool) -> Json:
+        """The corpus is made in the cache. Its manifest goes up last, so a half-made one never opens."""
+        folder = self._folder_in(output_dir)
+        if self.is_in(output_dir) and is_intact(folder, check_content=False):
+            return read_manifest(folder)
+        self._check_folder(output_dir, folder, overwrite or self.is_in(output_dir))
+        staging, marker = cache_folder() / "uploads" / digest(str(folder)), folder / WORK_FOLDER
+        before = [path for own in (*folder.glob("shard-*"), folder / "tokenizer") for path in own.files()]
+        upload(Path(os.devnull), marker)  # It says that the shards are ours, and shows now if we cannot write.
+        manifest, made = self._write_here(staging, workers, overwrite=True, verify=True), self._folder_in(staging)
+        for path in [folder / MANIFEST] * (folder / MANIFEST).exists() + before:
+            delete(path)
+        for file in [*made.glob("shard-*"), *filter(Path.is_file, made.glob("tokenizer/**/*")), made / MANIFEST]:
+            upload(file, folder / file.relative_to(made).as_posix())
+        delete(marker)
+        unmap_all()
+        remove(staging)
         return manifest
 
-    def _is_ours(self, folder: Path) -> bool:
-        return is_visible(folder / MANIFEST) and read_manifest(folder)["signature"] == self.signature
-
-    def _is_done(self, folder: Path, verify: bool) -> bool:
-        return self._is_ours(folder) and is_intact(folder, verify)
-
-    def _check_folder(self, output_dir: Path, folder: Path, overwrite: bool) -> None:
-        if (output_dir / MANIFEST).exists() if self.part else any(output_dir.glob("part-*-of-*/")):
+    def _check_folder(self, output_dir: AnyPath, folder: AnyPath, overwrite: bool) -> None:
+        if (
+            (output_dir / MANIFEST).exists()
+            if self.part
+            else any(one.is_dir() for one in output_dir.glob("part-*-of-*"))
+        ):
             raise InputError(
                 f"{output_dir} holds a corpus made {'without' if self.part else 'with'} --shard. Choose another folder."
             )
@@ -166,9 +221,7 @@ class Preparation:
             state.rows_are_packed = self.encode.look_packed(sample)
         self.encode.rows_are_packed = state.rows_are_packed
         if len(head) == 3:  # A single batch is done before tokie or the workers have even started.
-            texts = [text[:_SAMPLE_CHARS] for text in sample if isinstance(text, str)]
-            enough = np.searchsorted(np.cumsum([len(text) for text in texts]), _SAMPLE_CHARS)
-            self.encode.encoder.try_tokie(texts[: enough + 1])
+            self.encode.try_tokie(sample)
         results = ordered_chain(self._run, itertools.chain(head, tasks), workers if len(head) == 3 else 1, work)
         with tqdm(desc="Preparing", unit=" tokens", unit_scale=True) as bar:
             for position, batch in results:
@@ -237,11 +290,9 @@ class Preparation:
             if os.path.exists(saved):
                 sync(Path(saved))
         write_json(folder / MANIFEST, manifest)
-        remove(folder / ".discarded")  # Renamed first, so that a kill leaves no saved state whose files are gone.
-        remove((folder / WORK_FOLDER).rename(folder / ".discarded"))
 
 
-def _warn_about_lost_text(manifest: Json) -> None:
+def warn_about_lost_text(manifest: Json) -> None:
     skipped = manifest["skipped"]
     if any(skipped.values()):
         level = logging.WARNING if skipped["broken"] else logging.INFO

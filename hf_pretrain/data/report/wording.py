@@ -61,7 +61,9 @@ def warn_of(name: object, report: Json, path: object) -> None:
         f"{garbled:.0%} of its documents have garbled text": garbled >= _HIGH_GARBLED,
     }
     if high := [finding for finding, is_high in findings.items() if is_high]:
-        logger.warning("In %s, %s. `hf-pretrain inspect %s` shows examples.", name, "; ".join(high), path)
+        logger.warning(
+            "In %s, %s.%s", name, "; ".join(high), f" `hf-pretrain inspect {path}` shows examples." * bool(path)
+        )
     if sum(report["marks"].values()) >= min(_HIGH_MARKS * total, _MANY_MARKS):
         logger.warning(
             "%s has %s in its text, which the model would learn to spell: text never becomes a special token. If they "

@@ -2,27 +2,37 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from ...text.segmentation.boundaries import DOCUMENT, SENTENCE
+from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.concatenated import ConcatenatedTokens
-from ..corpus.token_corpus import TokenCorpus
+from ..corpus.indexes import with_starts
+from ..formats.arrays import TokenFile
 
 
 class StartTokens:
     """Reads the `spans` of a corpus as if `token` stood before each document. `length` counts those tokens too.
+
+    Read its `files`: one that had no index of its documents now has one.
 
     A row that begins within a document gets the token as well. Models such as Gemma and Llama 3 rely on it in every
     layer, and at inference their context always begins with it.
     """
 
     def __init__(
-        self, corpus: TokenCorpus, spans: Sequence[tuple[int, int]], token: int, separator: int | None
+        self, files: Sequence[TokenFile], spans: Sequence[tuple[int, int]], token: int, separator: int | None
     ) -> None:
-        self.corpus, self.token = corpus, token
+        self.token = token
         # Another tool may have stored it already. And where it is also the end token, it precedes each document anyway.
-        self._per_document = token not in (separator, int(corpus.files[0].tokens.values[0]))
+        self._per_document = token not in (separator, int(files[0].tokens.values[0]))
+        finds_ends = self._per_document and separator is not None
+        self.files = [with_starts(file, cast(int, separator)) if finds_ends else file for file in files]
+        self._starts = [(0,) if file.starts is None else file.starts for file in self.files]
+        self._first_tokens = offsets_of([file.tokens.length for file in files]).tolist()
+        self._first_documents = offsets_of(list(map(len, self._starts))).tolist()
         self._spans: list[tuple[int, range, int]] = []  # First token, documents that start in it, tokens before it.
         self._offsets, stored = [0], 0
         for start, stop in spans:
@@ -48,8 +58,12 @@ class StartTokens:
         return tokens[: length + (not is_on_start)], levels[: length + (not is_on_start)]
 
     def _documents_before(self, token: int) -> int:
-        documents = range(len(self.corpus) if self._per_document else 0)
-        return bisect.bisect_left(documents, token, key=self.corpus.document_start)
+        documents = range(self._first_documents[-1] if self._per_document else 0)
+        return bisect.bisect_left(documents, token, key=self._document_start)
+
+    def _document_start(self, document: int) -> int:
+        number = bisect.bisect_right(self._first_documents, document) - 1
+        return self._first_tokens[number] + self._starts[number][document - self._first_documents[number]]
 
     def _locate(self, position: int) -> tuple[int, bool]:
         """The first stored token at or after `position`, and whether a start token stands at `position`."""
@@ -57,7 +71,7 @@ class StartTokens:
         (first, documents, stored_before), offset = self._spans[span], position - self._offsets[span]
 
         def place(document: int) -> int:
-            return self.corpus.document_start(document) - first + document - documents.start
+            return self._document_start(document) - first + document - documents.start
 
         inserted = bisect.bisect_left(documents, offset, key=place)
         return stored_before + offset - inserted, inserted < len(documents) and place(documents[inserted]) == offset

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...errors import InputError
-from ...interfaces import EpochDataset, HasLengths, Json, MapDataset
+from ...interfaces import EpochDataset, HasLengths, Json, MapDataset, StreamedDataset
 from ...jit import kernel
 from ...rng import make_key, permute, subkey, subkeys
 from ...storage import digest
@@ -63,6 +63,7 @@ class SampleStream:
                     f"{type(dataset).__name__}. Pick one split, or turn an iterable into a corpus with prepare()."
                 )
         self.sizes = [len(dataset) for dataset in self.datasets]
+        self._streamed = [one if isinstance(one, StreamedDataset) else None for one in self.datasets]
         if not all(self.sizes):
             raise InputError(f"Dataset number {self.sizes.index(0)} of the stream is empty. Leave it out.")
         weights = self.sizes if weights is None else list(weights)
@@ -135,12 +136,24 @@ class SampleStream:
         """The one that the weights and the stages ask for."""
         return [mixture for start, mixture in self._changes if start <= position][-1]
 
+    def streamed(self, position: int) -> list[tuple[int, StreamedDataset, int]]:
+        """The datasets that are read as the run goes: each with its place, and the rows it gives before `position`."""
+        counts = self.schedule.counts(position) if any(self._streamed) else []
+        return [(number, one, counts[number]) for number, one in enumerate(self._streamed) if one]
+
     # Views. Each shares the datasets, and leaves this stream as it is.
 
     def sliced(self, offset: int, length: int) -> Self:
         """`length` samples, from sample number `offset` on."""
         view = copy.copy(self)
         view.offset, view.num_samples = offset, length
+        return view
+
+    def for_statistics(self) -> Self:
+        """With rows that are cheap to read, and the same at every start, in place of each streamed dataset's own."""
+        view = copy.copy(self)
+        view.datasets = [one.stand_in if one else own for one, own in zip(self._streamed, self.datasets, strict=True)]
+        view.sizes, view._streamed = list(map(len, view.datasets)), [None] * len(view.datasets)
         return view
 
     def staged(self, to_position: Callable[[float, str], int], end_of_run: int) -> Self:
@@ -184,11 +197,13 @@ class SampleStream:
         return results
 
     def _order(self, source: int, draw_numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _order(self._order_keys[source], draw_numbers, self.sizes[source], self.shuffle)
+        if self._streamed[source]:  # It has an order of its own.
+            return draw_numbers, np.zeros_like(draw_numbers)
+        return shuffled(self._order_keys[source], draw_numbers, self.sizes[source], self.shuffle)
 
 
 @kernel
-def _order(key: int, draw_numbers: np.ndarray, size: int, shuffle: bool) -> tuple[np.ndarray, np.ndarray]:
+def shuffled(key: int, draw_numbers: np.ndarray, size: int, shuffle: bool) -> tuple[np.ndarray, np.ndarray]:
     """The row and the epoch of a dataset's n-th draw."""
     rows, epochs = draw_numbers % size, draw_numbers // size
     if shuffle:

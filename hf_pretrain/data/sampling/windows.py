@@ -18,7 +18,8 @@ from ...storage import PathLike, digest
 from ...text.tokenization.vocabulary import Vocabulary, concatenate
 from ..corpus.concatenated import ConcatenatedTokens
 from ..corpus.indexes import sentence_windows, with_boundaries
-from ..corpus.token_corpus import TokenCorpus
+from ..corpus.token_corpus import TokenCorpus, open_corpus
+from ..formats.foreign import check_ids
 from .sample import Rows, Sample
 from .start_tokens import StartTokens
 
@@ -35,7 +36,7 @@ class MemmapDataset:
         print(len(windows), windows[0])
 
     Args:
-        path: A `TokenCorpus`, or any path that `TokenCorpus` accepts.
+        path: A `TokenCorpus`, or any path that `TokenCorpus` accepts. What is at a URL is downloaded to the cache.
         max_length: The row's length, special tokens included: give the collator the same number.
         dtype: The type of the ids, such as "uint16". Needed only for a file that has no header or index.
         split: "tokens" cuts equal windows across documents, on a grid that a `SampleStream` shifts each epoch; the
@@ -67,27 +68,31 @@ class MemmapDataset:
         if not 0 <= reserve < max_length:
             raise InputError(f"max_length {max_length} leaves no room for text beside {reserve} special tokens.")
         self.corpus = path if isinstance(path, TokenCorpus) else TokenCorpus(path, dtype)
+        if self.corpus.source.is_remote:
+            self.corpus = open_corpus(self.corpus.source)
         self.max_length, self.split, self.language = max_length, split, language
         self._capacity = max_length - reserve
         self._spans = [(0, self.corpus.num_tokens)] if spans is None else sorted((int(a), int(b)) for a, b in spans)
 
         files = self.corpus.files
         separator = next((manifest["separator"] for manifest in self.corpus.manifests.values()), None)
+        self._vocab_size = None  # Set if the rows must be checked against it: `check_tokenizer` reads only a sample.
         if tokenizer is not None:
             vocabulary = Vocabulary.of(tokenizer)
             self.corpus.check_tokenizer(vocabulary)
             separator = vocabulary.separator
+            self._vocab_size = len(vocabulary) if any(file.format != "hf_pretrain" for file in files) else None
             if split == "sentences":
                 files = [with_boundaries(file, vocabulary) for file in files]
-        self._concatenated = ConcatenatedTokens(files, self._spans)
-        self.num_tokens = self._concatenated.length
 
         self._start_tokens = None
         if start_token_id is not None:
             if split != "tokens" or self._capacity < 2:
                 raise InputError("start_token_id needs split='tokens' and rows of 2 tokens or more.")
-            self._start_tokens = StartTokens(self.corpus, self._spans, start_token_id, separator)
-            self.num_tokens, self._capacity = self._start_tokens.length, self._capacity - 1
+            self._start_tokens = StartTokens(files, self._spans, start_token_id, separator)
+            files, self._capacity = self._start_tokens.files, self._capacity - 1
+        self._concatenated = ConcatenatedTokens(files, self._spans)
+        self.num_tokens = (self._start_tokens or self._concatenated).length
 
         self._index = None
         if split == "sentences":
@@ -97,7 +102,9 @@ class MemmapDataset:
                     self.corpus.path,
                 )
             identity = [[file.tokens, file.boundaries] for file in files], self._spans
-            self._index = sentence_windows(self._concatenated, self._capacity, separator, identity)
+            self._index = sentence_windows(
+                self._concatenated, self._capacity, separator, identity, self.corpus.index_folder
+            )
         elif self.num_tokens < self._capacity and spans is None:
             raise InputError(
                 f"{self.corpus.path} has {self.num_tokens} tokens, fewer than one window of {self._capacity}. "
@@ -119,17 +126,22 @@ class MemmapDataset:
 
     def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> list[Sample]:
         """The windows as they are in the given epochs. This is how a `SampleStream` reads them."""
+        rows = self._rows(indices, epochs, keys)
+        if self._vocab_size is not None:
+            check_ids(self.corpus.path, rows.tokens, self._vocab_size)
+        return rows.samples()
+
+    def _rows(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> Rows:
         concatenated = self._concatenated
         languages = None if self.language is None else [self.language] * len(indices)
         if self._start_tokens is not None:
             extents = zip(*(part.tolist() for part in self._extents(indices, epochs)), strict=True)
             tokens, levels = zip(*(self._start_tokens.read(concatenated, *extent) for extent in extents), strict=True)
-            return Rows(*concatenate(tokens), np.concatenate(levels), concatenated.segmented, keys, languages).samples()
+            return Rows(*concatenate(tokens), np.concatenate(levels), concatenated.segmented, keys, languages)
         pieces, offsets = concatenated.locate(*self._extents(indices, epochs))
         size = int(offsets[-1])
         boundaries = functools.partial(concatenated.boundaries, pieces, size)
-        rows = Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
-        return rows.samples()
+        return Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
 
     def lengths(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The lengths of what `draw` would give, without reading it."""

@@ -36,6 +36,8 @@ def settings_by_rule(
         pinned.setdefault("global_batch_size", None)
 
     sizes = [estimate_tokens(source, vocabulary) for source in sources]
+    if args.plan_tokens:
+        sizes = [round(args.plan_tokens * (size or 1) / sum(one or 1 for one in sizes)) for size in sizes]
     mixture = _token_mixture(args, sizes)
     suited = TOKENS_PER_PARAMETER * sum(parameter.numel() for parameter in empty.parameters())
     is_known = args.max_tokens or None not in sizes

@@ -7,6 +7,7 @@ import torch
 from ...checkpointing.checkpoint import Checkpoint
 from ...checkpointing.position import DataPosition, epoch_length
 from ...data.sampling.stream import SampleStream
+from ...errors import InputError
 from ...interfaces import CollateFn
 from ...text.reading.documents import Documents
 from ...training.checks.setup import check_savable
@@ -29,13 +30,18 @@ def log_dry_run(
     shares: list[float | None] = [1] * len(sizes)
     if data.is_used and len(data.sources) == len(sizes):
         shares = list(map(sampled_share, data.sources.values()))
+        if args.plan_tokens:
+            shares = _planned(shares, sample, args.plan_tokens)
         rows = [range(round(size / (share or 1))) for size, share in zip(sample.sizes, shares, strict=True)]
         whole = training_stream(args, rows, sample.names)
         for number, (source, share) in enumerate(zip(data.sources.values(), shares, strict=True)):
             if share is None:
                 sizes[number] = "its size is unknown until it is prepared"
-            elif isinstance(source, Documents):
-                sizes[number] = f"about {size_of(sample.datasets[number], 1 / share)}, by a sample"
+            elif isinstance(source, Documents) or args.plan_tokens:
+                basis = "--plan_tokens" if args.plan_tokens else "a sample"
+                sizes[number] = f"about {size_of(sample.datasets[number], 1 / share)}, by {basis}"
+    elif args.plan_tokens:
+        raise InputError("--plan_tokens needs a sample of the corpus. Name it with --train_file.")
     if None in shares and args.max_steps < 0 and not args.max_tokens:
         logger.warning("A dataset's size is unknown, and so is the run's length. Give --max_tokens or --max_steps.")
 
@@ -45,6 +51,16 @@ def log_dry_run(
     position = DataPosition(whole, collator, plan.global_batch, plan.max_steps, plan.samples)
     position.start(0, None, 0, accept_data_change=False)
     passes = [share and own for share, own in zip(shares, position.stream.passes(), strict=True)]
-    estimate = RunEstimate(model, args, machine, plan, sample, collator, checkpoint.step if checkpoint else 0)
+    estimate = RunEstimate(
+        model, args, machine, plan, sample.for_statistics(), collator, checkpoint.step if checkpoint else 0
+    )
     estimate.log(list(map(CorpusUse, sample.names, sizes, passes)))
     logger.info("This was a dry run. Leave out --dry_run to train.")
+
+
+def _planned(shares: list[float | None], sample: SampleStream, tokens: int) -> list[float | None]:
+    """The share that each dataset holds of its corpus, if the corpora keep their proportions and have `tokens`."""
+    if not all(hasattr(dataset, "num_tokens") for dataset in sample.datasets):
+        raise InputError("--plan_tokens is for a recipe that trains on windows of tokens. Use --max_tokens here.")
+    here = sum(dataset.num_tokens / (share or 1) for dataset, share in zip(sample.datasets, shares, strict=True))
+    return [(share or 1) * here / tokens for share in shares]

@@ -205,6 +205,8 @@ class RunEstimate:
 def size_of(dataset: MapDataset, scale: float | None = None) -> str:
     """Only our own datasets know their tokens. With a `scale`, the size is an estimate."""
     tokens = getattr(dataset, "num_tokens", None)
+    if getattr(dataset, "is_estimate", False) and not scale:
+        return f"about {size_of(dataset, 1)}, by a sample"
     if scale:
         return f"{count(scale * (tokens or len(dataset)))} {'tokens' if tokens else 'rows'}"
     return f"{tokens:,} tokens in {len(dataset):,} rows" if tokens else f"{len(dataset):,} rows"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ...errors import InputError
@@ -52,7 +53,13 @@ _BY_SIZE: dict[str, dict[str, Any]] = {
 _LORA_LEARNING_RATE = 5e-4  # Ten times that of full training, as adapters usually need.
 _FROM_WEIGHTS = {"learning_rate": 5e-5, "max_length": 512, "micro_batch": 8}
 _LEAST = dict.fromkeys(["lora_r", "lora_alpha", "num_threads", "global_batch_size", "max_eval_samples"], 1)
-_LEAST |= {"extend_vocab": 0, "num_previews": 0}
+_LEAST |= {"plan_tokens": 1, "extend_vocab": 0, "num_previews": 0}
+_LEAST_CACHE = 10**6
+_NEED_A_PASS = {
+    "deduplicate": "Run `hf-pretrain prepare --deduplicate` once, and stream its corpus without the flag.",
+    "add_unknown_characters": "Run `hf-pretrain prepare --add_unknown_characters` once, or leave the flag out.",
+    "max_documents": "Set the run's length with --max_tokens, or leave --streaming out.",
+}
 
 
 @dataclasses.dataclass
@@ -73,15 +80,25 @@ class RecipeArguments(PretrainArguments):
     config: str | None = flag(None, "A TOML, YAML or JSON file of settings. Flags override it.")
     output_dir: str = flag("out", "The run's folder. If it has checkpoints, the run resumes.")
 
-    train_file: list[str] | None = flag(None, "Text files, globs, folders, prepared corpora or token files.")
+    train_file: list[str] | None = flag(None, "Text files, globs, folders, prepared corpora, token files or URLs.")
     train_weights: list[float] | None = flag(None, "A sampling weight for each --train_file. By default its size.")
     temperature: float = flag(1.0, "Weights become weight ** (1 / temperature). Above 1 favours small corpora.")
     validation_file: list[str] | None = flag(None, "Evaluation data. By default some documents are held out.")
     validation_share: float = flag(0.02, "The fraction of the tokens to hold out, up to 2 million tokens.")
     max_eval_samples: int = flag(512, "The maximum number of rows to evaluate on.")
-    dataset_name: str | None = flag(None, "A dataset on the Hub to train on. It is streamed.")
+    dataset_name: str | None = flag(None, "A dataset on the Hub to train on.")
     dataset_config: str | None = flag(None, "The configuration of --dataset_name.")
     dataset_split: str = flag("train", "The split of --dataset_name.")
+    dataset_revision: str | None = flag(None, "The branch, tag or commit of --dataset_name. A resume keeps the commit.")
+    streaming: bool | None = dataclasses.field(
+        default=None,
+        metadata={
+            "help": "Train while the data is read, with no full pass first. false scans even large token files.",
+            "nargs": "?",
+            "const": True,
+        },
+    )
+    cache_limit: str = flag("20GB", "The most disk space that streamed data takes in the cache.")
     max_documents: int | None = flag(None, "Read at most this many documents, from each weighted corpus.")
     text_column: str | list[str] = flag("text", "The field with the text. a.b is nested; several are joined.")
     encoding: str | None = flag(None, "The encoding of text files. By default detected for each file.")
@@ -134,6 +151,7 @@ class RecipeArguments(PretrainArguments):
     global_batch_size: int | None = flag(None, "Rows in an optimizer step, on all devices. Sets the accumulation.")
     dry_run: bool = flag(False, "Check the settings and print the plan. Trains and writes nothing.")
     plan_gpus: str | None = flag(None, "With --dry_run: plan for these GPUs, such as 8xH100 or 4xA100-40GB.")
+    plan_tokens: int | None = flag(None, "With --dry_run: the real corpus's tokens, such as 2T, if this is a sample.")
 
     stages: str | None = flag(None, "Other weights for parts of the run. Easiest in --config; here as JSON.")
     num_previews: int = flag(3, "Examples to show at each evaluation, at least one for each corpus. 0 shows none.")
@@ -193,6 +211,12 @@ class RecipeArguments(PretrainArguments):
         return {name for names, applies in unused.items() if applies for name in names.split()}
 
     @property
+    def cache_bytes(self) -> int:
+        """0 if `cache_limit` is no size."""
+        found = re.fullmatch(r"(\d*\.?\d+) ?([kmgt]?)(i?)b?", str(self.cache_limit).strip().lower())
+        return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")) if found else 0
+
+    @property
     def stage_list(self) -> list[object]:
         try:
             stages = json.loads(self.stages or "[]")
@@ -221,8 +245,14 @@ class RecipeArguments(PretrainArguments):
                 raise InputError(f"--{name} has no effect without --use_peft. Add that, or leave it out.")
         if self.model_name_or_path and self.config_name:
             raise InputError("--model_name_or_path continues from weights, and --config_name starts anew. Keep one.")
-        if self.plan_gpus and not self.dry_run:
-            raise InputError("--plan_gpus only plans. Add --dry_run, or leave it out.")
+        for name in ("plan_gpus", "plan_tokens"):
+            if getattr(self, name) and not self.dry_run:
+                raise InputError(f"--{name} only plans. Add --dry_run, or leave it out.")
+        if self.cache_bytes < _LEAST_CACHE:
+            raise InputError(f"--cache_limit is {self.cache_limit}: give a size of 1MB or more, such as 20GB.")
+        for name, way in _NEED_A_PASS.items():
+            if self.streaming and getattr(self, name):
+                raise InputError(f"--{name} does not work with --streaming, which makes no pass in order. {way}")
         if self.dry_run and not self.trains:
             raise InputError("--dry_run plans training, and this command only evaluates. Leave one out.")
         super().__post_init__()

@@ -19,12 +19,12 @@ OTHER_GROUP = "Other"  # For a flag of ours that `_GROUPS` does not name.
 _GROUPS = {
     "Run": (
         "output_dir config dry_run resume_from_checkpoint seed max_runtime",
-        "plan_gpus skip_samples accept_data_change",
+        "plan_gpus plan_tokens skip_samples accept_data_change",
     ),
     "Data": (
-        "train_file dataset_name text_column train_weights validation_file max_length",
-        "dataset_config dataset_split max_documents temperature encoding document_unit delimiter quoting skip_broken "
-        "document_separator file_format deduplicate dtype stages remove_unused_columns",
+        "train_file dataset_name streaming text_column train_weights validation_file max_length",
+        "dataset_config dataset_split dataset_revision cache_limit max_documents temperature encoding document_unit "
+        "delimiter quoting skip_broken document_separator file_format deduplicate dtype stages remove_unused_columns",
     ),
     "Model and tokenizer": (
         "model_size model_name_or_path config_name tokenizer_name vocab_size",

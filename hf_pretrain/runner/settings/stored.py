@@ -27,7 +27,7 @@ _STOCK_FLAGS = """
 """.split()
 _LAUNCH_FLAGS = (
     "accept_data_change attn_implementation config hub_timeout max_runtime num_threads pad_to_multiple_of peak_tflops "
-    "dry_run plan_gpus do_train stop_timeout trust_remote_code"
+    "dry_run plan_gpus plan_tokens do_train stop_timeout trust_remote_code"
 ).split()
 _PATH_FLAGS = ("train_file", "validation_file")
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "metrics")
@@ -77,6 +77,8 @@ def settings_to_resume(kind: type[RecipeArguments], checkpoint: Checkpoint, flag
     replaced = set(flags).union(*(group for group in _ALTERNATIVES if group & given.keys()))
     if stored.get("dataset_name") and (stored.get("train_file") or "train_file" in local):  # It has used both.
         replaced -= {"train_file", "dataset_name"} - flags.keys()
+    if "dataset_name" in replaced and given.get("dataset_name") != stored.get("dataset_name"):
+        replaced.add("dataset_revision")
     if "gradient_accumulation_steps" in given:  # The batch is now set by hand.
         replaced.add("global_batch_size")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # The launcher has named a precision.

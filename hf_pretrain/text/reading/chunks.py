@@ -4,15 +4,15 @@ import codecs
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from ...remote.paths import AnyPath
 from .columns import Column
 from .compression import is_compressed
 from .encodings import detect_encoding
 from .json_files import column_of_lines, holds_lines
 from .records import ReadOptions
-from .tables import row_group_sizes
+from .tables import row_groups
 
 CHUNK_BYTES = 1 << 20
 # In these, a newline byte is never part of another character.
@@ -22,14 +22,14 @@ _SPLITTABLE_ENCODINGS = {"utf-8", "utf-8-sig", "gb18030", "gbk", "gb2312", "big5
 class File(NamedTuple):
     """A file, or the lines that begin in a range of its bytes, or a range of its row groups."""
 
-    path: Path
+    path: AnyPath
     format: str
     span: tuple[int, int] | None = None
     encoding: str | None = None
     column: Column | None = None
 
 
-ChunkPart: TypeAlias = File | Iterable[object]
+ChunkPart: TypeAlias = File | AnyPath | Iterable[object]
 
 
 @dataclasses.dataclass
@@ -69,21 +69,33 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
     if is_compressed(file.path):
         return whole
     if file.format == "parquet":
-        groups = len(row_group_sizes(file.path))
+        groups = len(row_groups(file.path))
         count = min(groups, size // CHUNK_BYTES)
         edges = itertools.pairwise(groups * number // count for number in range(count + 1)) if count else ()
         return [Chunk([file._replace(span=span)], size // count) for span in edges] or whole
-    by_line = options.document_unit == "line" and not options.document_separator
-    if file.format not in ("jsonl", "json") and not (file.format == "text" and by_line):
+    if not may_have_lines(file, options):
         return whole
     file = file._replace(encoding=options.encoding or detect_encoding(file.path))
-    by_line = file.format == "text" or holds_lines(file.path, file.encoding, named_lines=file.format == "jsonl")
-    if not by_line or not _is_splittable(str(file.encoding)):
+    if (by_lines := as_lines(file, options)) is None:
         return [Chunk([file], size)]
-    if file.format != "text":
-        file = file._replace(column=column_of_lines(file.path, file.encoding, options))
     spans = itertools.pairwise([*range(0, size, CHUNK_BYTES), size])
-    return [Chunk([file._replace(span=(start, stop))], stop - start) for start, stop in spans]
+    return [Chunk([by_lines._replace(span=(start, stop))], stop - start) for start, stop in spans]
+
+
+def may_have_lines(file: File, options: ReadOptions) -> bool:
+    by_line = options.document_unit == "line" and not options.document_separator
+    return file.format in ("jsonl", "json") or (file.format == "text" and by_line)
+
+
+def as_lines(file: File, options: ReadOptions) -> File | None:
+    """An uncompressed `file` of known encoding, ready for a `span`. None if its lines cannot be read on their own."""
+    if not _is_splittable(str(file.encoding)):
+        return None
+    if file.format == "text":
+        return file
+    if not holds_lines(file.path, file.encoding, named_lines=file.format == "jsonl"):
+        return None
+    return file._replace(column=column_of_lines(file.path, file.encoding, options))
 
 
 def _is_splittable(encoding: str) -> bool:

@@ -14,10 +14,10 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import IO, cast
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -43,7 +43,7 @@ _REFUSED = {
 }
 
 
-def open_bytes(path: Path) -> IO[bytes]:
+def open_bytes(path: AnyPath) -> IO[bytes]:
     opener, file = _opener(path), path.open("rb")
     if (watched := _watched.get()) is not None:
         watched.append(file)
@@ -64,11 +64,22 @@ def watching_files() -> Iterator[list[IO[bytes]]]:
         _watched.reset(token)
 
 
-def is_compressed(path: Path) -> bool:
+def unpack_start(path: AnyPath, size: int, most: int) -> bytes:
+    """What the first `size` bytes of a file unpack to, up to about `most` bytes."""
+    with path.open("rb") as file:
+        start = io.BytesIO(file.read(size))
+    unpacked, out = cast(io.BufferedIOBase, (_opener(path) or (lambda file: file))(start)), bytearray()
+    with contextlib.suppress(*READ_ERRORS):
+        while len(out) < most and (part := unpacked.read1()):
+            out += part
+    return bytes(out[:most])
+
+
+def is_compressed(path: AnyPath) -> bool:
     return _opener(path) is not None
 
 
-def _opener(path: Path) -> _Opener | None:
+def _opener(path: AnyPath) -> _Opener | None:
     with path.open("rb") as file:
         head = file.read(10)
     for start, kind in _REFUSED.items():
@@ -77,7 +88,7 @@ def _opener(path: Path) -> _Opener | None:
     return next((opener for start, opener in _OPENERS.items() if re.match(start, head, re.DOTALL)), None)
 
 
-def open_lines(path: Path, start: int, stop: int) -> IO[bytes]:
+def open_lines(path: AnyPath, start: int, stop: int) -> IO[bytes]:
     """The lines of an uncompressed file that begin from byte `start` and before byte `stop`."""
     file = path.open("rb")
     first = _next_line(file, start, stop)

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
-import functools
 import itertools
 import logging
 import math
@@ -12,12 +10,13 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
+from xml.sax.saxutils import unescape
 
 import numpy as np
 
 from ...errors import InputError
-from ...interfaces import Json
+from ...remote.paths import AnyPath, RemotePath, as_path, is_url, stamp
 from ...storage import PathLike
 from .chunks import Chunk, ChunkPart, File, chunks_of
 from .columns import mapping_records
@@ -25,58 +24,20 @@ from .compression import READ_ERRORS
 from .dumps import wet_records, wikiextractor_records
 from .encodings import detect_encoding, open_text
 from .files import Selection, find_text_files, once_each
-from .formats import detect_format, format_of, has_dump_name
+from .formats import detect_format, format_of, has_dump_name, is_wikiextractor
+from .hub_datasets import DatasetFlags, HubDataset
 from .json_files import json_lines, json_records
 from .plain import plain_records, separator_pattern, why_lines_are_not_documents
-from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
+from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, NamedInput, ReadOptions, Record, lines
 from .tables import arrow_records, csv_records
 
 logger = logging.getLogger(__name__)
 
-# A path, a folder, a glob, a dataset of rows, or a list of these.
-TextInputs: TypeAlias = PathLike | Iterable[object]
-_PathOrRows: TypeAlias = Path | Iterable[object]
+# A path or a URL, a folder, a glob, a dataset of rows, or a list of these.
+TextInputs: TypeAlias = PathLike | RemotePath | Iterable[object]
+_PathOrRows: TypeAlias = AnyPath | Iterable[object]
 Document: TypeAlias = str | np.ndarray  # Text, or the ids of a row that is tokenized already.
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class DatasetFlags(Protocol):
-    """The flags that name a dataset on the Hub."""
-
-    dataset_name: str | None
-    dataset_config: str | None
-    dataset_split: str
-
-
-class NamedInput:
-    """An iterable of rows whose `str()` is its name in messages."""
-
-
-@dataclasses.dataclass(frozen=True)
-class HubDataset(NamedInput):
-    """A dataset that `datasets.load_dataset` streams."""
-
-    name: str
-    config: str | None = None
-    split: str = "train"
-
-    @classmethod
-    def from_flags(cls, flags: DatasetFlags) -> list["HubDataset"]:
-        """The dataset that the flags name, as a list of one, or an empty list."""
-        return [cls(flags.dataset_name, flags.dataset_config, flags.dataset_split)] if flags.dataset_name else []
-
-    def __str__(self) -> str:
-        return "/".join(filter(None, [self.name, self.config])) + f" ({self.split})"
-
-    def __iter__(self) -> Iterator[Json]:
-        import datasets
-
-        try:
-            return iter(datasets.load_dataset(self.name, self.config, split=self.split, streaming=True))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"Cannot stream the dataset {self}: {error} Check --dataset_name, --dataset_config and --dataset_split."
-            ) from error
 
 
 class Documents(NamedInput):
@@ -91,40 +52,57 @@ class Documents(NamedInput):
         options = self.options = options or ReadOptions()
         selection = (selection or Selection())._replace(literal=options.literal)
         self.sources: list[_PathOrRows] = []
+        self._datasets: dict[_PathOrRows, HubDataset] = {}  # By their files.
         for item in inputs if isinstance(inputs, list | tuple) else [inputs]:
             if isinstance(item, dict):
                 raise InputError("Got a dict, or a dataset with splits. Pass one dataset, such as dataset['train'].")
-            self.sources += find_text_files(item, selection) if isinstance(item, str | os.PathLike) else [item]
+            if isinstance(item, str | os.PathLike | RemotePath):
+                self.sources += find_text_files(item, selection, options)
+            elif isinstance(item, HubDataset) and item.files:
+                self.sources += item.files
+                self._datasets |= dict.fromkeys(item.files, item)
+            else:
+                self.sources.append(item)
         if not options.literal:
-            kept = dict.fromkeys(once_each((one for one in self.sources if isinstance(one, Path)), selection), True)
-            self.sources = [one for one in self.sources if not isinstance(one, Path) or kept.pop(one, False)]
+            kept = dict.fromkeys(once_each(self.files, selection), True)
+            self.sources = [one for one in self.sources if not isinstance(one, AnyPath) or kept.pop(one, False)]
         if not self.sources:
             raise InputError("No input was given. Name a file, a folder, a glob or a dataset.")
         self.skipped: collections.Counter[str] = collections.Counter()
+        self._formats: dict[AnyPath, tuple[str, str]] = {}
         self._has_warned = False
 
     @classmethod
-    def from_flags(cls, inputs: Sequence[TextInputs], flags: DatasetFlags) -> "Documents":
-        """`flags` are those of a command: one attribute for each option, and the three of a Hub dataset."""
-        return cls([*inputs, *HubDataset.from_flags(flags)], ReadOptions.from_flags(flags))
+    def from_flags(cls, inputs: Sequence[str], flags: DatasetFlags) -> "Documents":
+        """`flags` are those of a command: one attribute for each option, and those of a Hub dataset."""
+        named = [as_path(one, flags.hub_token) if is_url(one) else one for one in inputs]
+        return cls([*named, *HubDataset.from_flags(flags)], ReadOptions.from_flags(flags))
+
+    @property
+    def files(self) -> list[AnyPath]:
+        return [source for source in self.sources if isinstance(source, AnyPath)]
 
     @property
     def names(self) -> list[str]:
         """The names of the sources without their folders, which makes them safe to publish."""
-        return [Path(_name(source)).name if os.path.exists(_name(source)) else _name(source) for source in self.sources]
+        names = ((one, _name(one)) for one in self._as_named)
+        return [Path(name).name if isinstance(one, RemotePath) or os.path.exists(name) else name for one, name in names]
 
     def __str__(self) -> str:
-        return ", ".join(map(_name, self.sources[:3])) + ", ..." * (len(self.sources) > 3)
+        return ", ".join(map(_name, self._as_named[:3])) + ", ..." * (len(self._as_named) > 3)
 
     def signature(self) -> list[object]:
         """A cache key, which changes whenever the texts may have changed."""
         key: list[object] = [[_signature(source) for source in self.sources], self.options.as_key()]
-        corrected = [kind for assumed, kind in self._formats.values() if kind != assumed]
+        # Earlier releases stored corpora of local files, and read some of those in another way.
+        local = {path: self._format(path) for path in self.files if isinstance(path, Path)}
+        corrected = [kind for assumed, kind in local.values() if kind != assumed]
+        corrected += ["unescaped"] * any(self._unescapes(File(path, kind)) for path, (_, kind) in local.items())
         return [*key, corrected] if corrected else key
 
     def __iter__(self) -> Iterator[str]:
         self.skipped.clear()
-        for document in self.read(self._whole(), self.skipped):
+        for document in self.read(self._whole(slice(None)), self.skipped):
             if not isinstance(document, str):
                 raise InputError(
                     f"{self} holds token ids, and here its text is needed. Name the tokenizer that made them with "
@@ -134,42 +112,54 @@ class Documents(NamedInput):
 
     def chunks(self, part: slice) -> Iterator[Chunk]:
         """A `part` of the sources, divided for several readers."""
-        whole = self._whole()
         if self.options.max_documents is not None:
-            yield whole
+            yield self._whole(slice(None))
             return
-        with _explain_read_errors(self):
-            yield from chunks_of(whole.sources[part], self.options)
+        with explain_read_errors(self):
+            yield from chunks_of(self._whole(part).sources, self.options)
 
     def read(self, chunk: Chunk, skipped: collections.Counter[str]) -> Iterator[Document]:
         documents = (document for source in chunk.sources for document in self._documents(source, skipped))
         return itertools.islice(documents, self.options.max_documents)
 
-    def _whole(self) -> Chunk:
-        if not self._has_warned:
-            self._has_warned = True
-            self._warn_about_guesses()
-        return Chunk([File(one, self._formats[one][1]) if isinstance(one, Path) else one for one in self.sources], None)
+    def file(self, path: AnyPath) -> File:
+        return File(path, self._format(path)[1])
 
-    @functools.cached_property
-    def _formats(self) -> dict[Path, tuple[str, str]]:
-        formats = {}
-        for path in (source for source in self.sources if isinstance(source, Path)):
-            with _explain_read_errors(path):
-                formats[path] = detect_format(path, self.options)
-        return formats
+    @property
+    def _as_named(self) -> list[_PathOrRows]:
+        """A dataset stands for all its files."""
+        rest = [one for one in self.sources if not isinstance(one, AnyPath) or one not in self._datasets]
+        return [*rest, *dict.fromkeys(self._datasets.values())]
 
-    def _warn_about_guesses(self) -> None:
-        options = self.options
-        guessed = [(path, kind) for path, (_, kind) in self._formats.items() if kind != format_of(path)]
+    def _whole(self, part: slice) -> Chunk:
+        """With `max_documents` most files may never be read, so each is looked at only when its turn comes."""
+        sources, is_lazy = self.sources[part], self.options.max_documents is not None
+        self.warn_about_guesses([one for one in sources if isinstance(one, AnyPath)][: 3 if is_lazy else None])
+        return Chunk([self.file(one) if isinstance(one, AnyPath) and not is_lazy else one for one in sources], None)
+
+    def _format(self, path: AnyPath) -> tuple[str, str]:
+        if path not in self._formats:
+            with explain_read_errors(path):
+                self._formats[path] = detect_format(path, self.options)
+        return self._formats[path]
+
+    def _unescapes(self, file: File) -> bool:
+        return self.options.unescapes and is_wikiextractor(file.path, file.format)
+
+    def warn_about_guesses(self, paths: Sequence[AnyPath]) -> None:
+        """Only the first call does."""
+        if self._has_warned:
+            return
+        options, kinds, self._has_warned = self.options, {path: self._format(path)[1] for path in paths}, True
+        guessed = [(path, kind) for path, kind in kinds.items() if kind != format_of(path)]
         guessed = [(path, kind) for path, kind in guessed if not has_dump_name(path)]
         if guessed and options.file_format == "auto":
             path, kind = guessed[0]
             more = f" (and {len(guessed) - 1} more files by their content)" * (len(guessed) > 1)
             logger.warning("Reading %s as %s%s. If that is wrong, pass --file_format.", path, kind, more)
-        plain = [path for path, (_, kind) in self._formats.items() if kind == "text"]
+        plain = [path for path, kind in kinds.items() if kind == "text"]
         for path in plain[:3] if options.document_unit == "line" and not options.separators else []:
-            with _explain_read_errors(path), open_text(path, options.encoding or detect_encoding(path, False)) as file:
+            with explain_read_errors(path), open_text(path, options.encoding or detect_encoding(path, False)) as file:
                 reason = why_lines_are_not_documents(file.read(1 << 14))
             if reason:
                 advice = "Pass --document_unit block (separated by blank lines) or file, if lines belong together."
@@ -177,12 +167,14 @@ class Documents(NamedInput):
                 return
 
     def _documents(self, source: ChunkPart, skipped: collections.Counter[str]) -> Iterator[Document]:
+        source = self.file(source) if isinstance(source, AnyPath) else source
+        unescapes = isinstance(source, File) and self._unescapes(source)
         name = source.path if isinstance(source, File) else _name(source)
         marks = separator_pattern(self.options.separators) if self.options.separators else None
         found = isinstance(source, File) and source.span is not None
-        with _explain_read_errors(name):
+        with explain_read_errors(name):
             for number, value in self._records(source):
-                document = _checked(value)
+                document = _checked(unescape(value) if unescapes and isinstance(value, str) else value)
                 if isinstance(document, BrokenRecord):
                     if not self.options.skip_broken:
                         raise InputError(
@@ -201,7 +193,7 @@ class Documents(NamedInput):
         if not found and len(self.sources) > 1:
             logger.warning("%s holds no text. If it should, export it again.", name)
 
-    def _records(self, source: ChunkPart) -> Iterator[Record]:
+    def _records(self, source: File | Iterable[object]) -> Iterator[Record]:
         options = self.options
         if not isinstance(source, File):
             yield from mapping_records(_name(source), enumerate(source, 1), options)
@@ -226,7 +218,7 @@ class Documents(NamedInput):
 
 
 @contextlib.contextmanager
-def _explain_read_errors(name: object) -> Iterator[None]:
+def explain_read_errors(name: object) -> Iterator[None]:
     try:
         yield
     except READ_ERRORS as error:
@@ -269,16 +261,16 @@ def _checked(value: object) -> Document | BrokenRecord:
 
 
 def _name(source: _PathOrRows) -> str:
-    return str(source) if isinstance(source, Path | NamedInput) else f"a {type(source).__name__}"
+    return str(source) if isinstance(source, AnyPath | NamedInput) else f"a {type(source).__name__}"
 
 
 def _signature(source: _PathOrRows) -> object:
-    if isinstance(source, Path):
-        status = source.stat()
-        return [str(source.resolve()), status.st_size, status.st_mtime_ns]
+    if isinstance(source, AnyPath):
+        return [str(source.resolve()), *stamp(source)]
     if isinstance(source, HubDataset):
         local = Path(source.name)
-        return [str(source), [_signature(path) for path in sorted(local.rglob("*"))] if local.is_dir() else None]
+        version = source.commit or source.revision
+        return [str(source), [_signature(path) for path in sorted(local.rglob("*"))] if local.is_dir() else version]
     from datasets.fingerprint import Hasher
 
     if isinstance(source, Iterator):  # Hashing an iterator would consume it.

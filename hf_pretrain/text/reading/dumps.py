@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 from .compression import open_bytes
 from .plain import join_lines
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, Record, lines
@@ -36,7 +36,7 @@ def wikiextractor_records(file: IO[str]) -> Iterator[Record]:
             yield number, BrokenRecord("it lies outside any <doc>")
 
 
-def wet_records(path: Path) -> Iterator[Record]:
+def wet_records(path: AnyPath) -> Iterator[Record]:
     from warcio import ArchiveIterator
     from warcio.exceptions import ArchiveLoadFailed
 

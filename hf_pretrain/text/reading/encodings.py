@@ -3,11 +3,11 @@
 import codecs
 import io
 import logging
-from pathlib import Path
 
 import charset_normalizer
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 from .compression import open_bytes, open_lines
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", 
 _BLOCK, _SEARCHED_BLOCKS = 1 << 17, 128
 
 
-def open_text(path: Path, encoding: str | None, span: tuple[int, int] | None = None) -> io.TextIOWrapper:
+def open_text(path: AnyPath, encoding: str | None, span: tuple[int, int] | None = None) -> io.TextIOWrapper:
     """Open `path`, or the lines that begin in a `span` of its bytes. Every kind of line end is read as a newline."""
     encoding = encoding or detect_encoding(path)
     try:
@@ -30,7 +30,7 @@ def open_text(path: Path, encoding: str | None, span: tuple[int, int] | None = N
         raise InputError(f"--encoding {encoding} is not known. Try utf-8, utf-16, gb18030, big5 or cp1252.") from None
 
 
-def detect_encoding(path: Path, warn: bool = True) -> str:
+def detect_encoding(path: AnyPath, warn: bool = True) -> str:
     """No match means UTF-8, and the reader then reports the lines that do not decode."""
     match = charset_normalizer.from_bytes(_sample(path), cp_isolation=_SUPPORTED, preemptive_behaviour=False).best()
     encoding = match.encoding if match else "utf_8"
@@ -44,7 +44,7 @@ def encoding_hint(text: str) -> str:
     return " (some of its bytes are not text: see --encoding)" if _UNDECODABLE in text or "\0" in text else ""
 
 
-def _sample(path: Path) -> bytes:
+def _sample(path: AnyPath) -> bytes:
     """Whole lines from the first block that is not ASCII. Empty if that is UTF-8, or the first 16 MB have none."""
     utf8 = codecs.getincrementaldecoder("utf-8")("hf_pretrain.mark")
     with open_bytes(path) as file:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...storage import PathLike
+from ...remote.paths import AnyPath, RemotePath, as_path, stamp
+from ...storage import PathLike, cached, digest, read_json, write_json
 from .compression import READ_ERRORS, open_bytes
-from .formats import FORMATS, format_of, has_dump_name, unpacked
+from .formats import FORMATS, format_of, has_dump_name, refuse_loader_shard, unpacked
+from .records import ReadOptions
 
 logger = logging.getLogger(__name__)
 
+_COMPARED = 1 << 20
 # Files that describe a dataset and hold no data.
 _NOT_DATA = re.compile(r"(readme|license)(\.\w+)?|state\.json|dataset_(info|infos|dict)\.json", re.IGNORECASE)
 # What marks the folder of a run, a checkpoint or a tokenizer, and what a run writes at the top of its folder.
@@ -30,28 +33,45 @@ class Selection(NamedTuple):
     """Which files of a folder or a glob count."""
 
     split: str = "train"  # Of a dataset that has several, the one to read: train or validation.
-    without: Collection[Path] = ()  # Resolved paths to leave out, because they are the validation data.
+    without: Collection[str] = ()  # The resolved paths to leave out, because they are the validation data.
     literal: bool = False  # Take every file, also repeated ones, those of other splits, and those of a run.
+    strict: bool = True  # Compare a file with its packed copy whole, read all of a folder of code, and refuse MDS.
 
 
-def matches(name: PathLike) -> list[Path]:
+def matches(name: PathLike | AnyPath) -> list[AnyPath]:
     """The path itself if it exists, even with brackets in its name. Otherwise its matches as a glob, sorted."""
-    path = Path(name).expanduser()
-    found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
-    if not found:
+    if not (found := _matches(as_path(name))):
         raise InputError(f"{name} does not exist, and no file matches it as a pattern. Check the path.")
-    return sorted(found)
+    return found
 
 
-def walk(path: Path, selection: Selection, is_unit: Callable[[Path], bool] = lambda _: False) -> Iterator[Path]:
+def _matches(path: AnyPath) -> list[AnyPath]:
+    if isinstance(path, RemotePath):
+        return [*path.matches()]
+    return [path] if path.exists() else [*sorted(map(Path, glob.glob(str(path), recursive=True)))]
+
+
+def resolved(path: AnyPath) -> str:
+    return str(path.resolve())
+
+
+def walk(
+    path: AnyPath, selection: Selection, is_unit: Callable[[AnyPath], bool] = lambda _: False
+) -> Iterator[AnyPath]:
     """The files at or below `path`, sorted. A folder for which `is_unit` holds counts as one."""
-    entered: set[Path] = set()
+    entered: set[AnyPath] = set()
 
-    def below(folder: Path) -> Iterator[Path]:
+    def checked(file: AnyPath) -> Iterator[AnyPath]:
+        if selection.strict:
+            refuse_loader_shard(file)
+        yield file
+
+    def below(folder: AnyPath) -> Iterator[AnyPath]:
         if is_unit(folder):
             yield folder
             return
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        entries: list[AnyPath] = [*folder.iterdir()]
+        entries.sort(key=lambda entry: entry.name)
         names = {entry.name for entry in entries}
         is_output = not selection.literal and any(marks <= names for marks in _OUTPUT_MARKS)
         if not selection.literal and (folder.resolve() in entered or (is_output and folder != path)):
@@ -62,21 +82,20 @@ def walk(path: Path, selection: Selection, is_unit: Callable[[Path], bool] = lam
             name = entry.name
             hidden = name.startswith((".", "~$", "__MACOSX")) or _NOT_DATA.fullmatch(name)
             if not hidden and not (is_output and _RUN_FILES.fullmatch(name)):
-                yield from below(folder / name) if os.path.isdir(entry) else [folder / name]
+                yield from below(entry) if entry.is_dir() else checked(entry)
 
-    return below(path) if path.is_dir() else iter([path])
+    return below(path) if path.is_dir() else checked(path)
 
 
-def select(name: PathLike, files: list[Path], selection: Selection) -> list[Path]:
+def select(name: PathLike | AnyPath, files: list[AnyPath], selection: Selection) -> list[AnyPath]:
     """Of the `files` that a folder or a glob stands for, those of the wanted split that are not validation data."""
     if selection.literal or len(files) < 2:
         return files
-    root = len(os.path.commonpath(files))
-    splits = [_split_of(str(path)[root:]) for path in files]
+    splits = list(map(_split_of, relative_names(files)))
     if selection.split in splits and len(found := set(splits) - {None}) > 1:
         kept = [(split or "train") == selection.split for split in splits]
         others = (path for path, keep in zip(files, kept, strict=True) if not keep)
-        unnamed = [path for path in others if path.resolve() not in selection.without]
+        unnamed = [path for path in others if resolved(path) not in selection.without]
         if unnamed and selection.split == "train":
             logger.warning(
                 "%s has the splits %s. Reading only train, and leaving out %d file(s), such as %s. To use one, name "
@@ -84,18 +103,25 @@ def select(name: PathLike, files: list[Path], selection: Selection) -> list[Path
                 *(name, ", ".join(sorted(map(str, found))), len(unnamed), unnamed[0]),
             )
         files = [path for path, keep in zip(files, kept, strict=True) if keep]
-    rest = [path for path in files if path.resolve() not in selection.without] if selection.without else files
+    rest = [path for path in files if resolved(path) not in selection.without] if selection.without else files
     if rest and len(rest) < len(files):
         logger.info("Leaving the %d validation file(s) in %s out of training.", len(files) - len(rest), name)
     return rest or files
 
 
-def files_of(name: PathLike, selection: Selection) -> list[Path]:
+def files_of(name: PathLike | AnyPath, selection: Selection) -> list[AnyPath]:
     """The folders and the files of any type that `name` stands for. Empty if there is no such path."""
-    paths = matches(name) if Path(name).expanduser().exists() or glob.glob(str(name), recursive=True) else []
+    paths = _matches(as_path(name))
     every = [file for path in paths for file in walk(path, selection)]
     chosen = select(name, every, selection)
     return [*paths, *every] if chosen == every else chosen
+
+
+def relative_names(files: list[AnyPath]) -> list[str]:
+    """Each file's path below the folder that holds them all."""
+    names = [os.path.abspath(path) if isinstance(path, Path) else f"/{path.path}" for path in files]
+    root = os.path.commonpath([os.path.dirname(name) for name in names])
+    return [os.path.relpath(name, root) for name in names]
 
 
 def _split_of(relative: str) -> str | None:
@@ -104,18 +130,18 @@ def _split_of(relative: str) -> str | None:
     return word if word in (None, "train", "test") else "validation"
 
 
-def once_each(files: Iterable[Path], selection: Selection) -> list[Path]:
+def once_each(files: Iterable[AnyPath], selection: Selection) -> list[AnyPath]:
     """Drop repeated files: a second name or link, or the compressed copy of an uncompressed file."""
     named = dict.fromkeys(files)
     if selection.literal:
         return list(named)
-    first: dict[object, Path] = {}
+    first: dict[object, AnyPath] = {}
     repeats = []
     for path in named:
         plain = unpacked(path)
-        status = path.stat() if path.exists() else None
-        identity = (status.st_dev, status.st_ino) if status and status.st_ino else path
-        if identity in first or (plain != path and plain in named and _same_content(path, plain)):
+        status = path.stat() if isinstance(path, Path) and path.exists() else None
+        identity = (status.st_dev, status.st_ino) if status and status.st_ino else str(path)
+        if identity in first or (plain != path and plain in named and _same_content(path, plain, selection.strict)):
             repeats.append((path, first.get(identity, plain)))
         else:
             first[identity] = path
@@ -124,33 +150,66 @@ def once_each(files: Iterable[Path], selection: Selection) -> list[Path]:
     return list(first.values())
 
 
-def _same_content(packed: Path, plain: Path) -> bool:
-    """Compares the first megabyte."""
+def _same_content(packed: AnyPath, plain: AnyPath, strict: bool) -> bool:
+    """Files that begin alike must be alike throughout: neither may hide a part of the other."""
+
+    def compare(result: Path) -> None:
+        with open_bytes(packed) as one, open_bytes(plain) as other:
+            while (ours := one.read(_COMPARED)) == (theirs := other.read(_COMPARED)) and ours:
+                pass
+        write_json(result, ours == theirs)
+
     try:
         with open_bytes(packed) as one, open_bytes(plain) as other:
-            return one.read(1 << 20) == other.read(1 << 20)
+            ours, theirs = one.read(_COMPARED), other.read(_COMPARED)
+        if not strict or not (ours and theirs) or not (ours.startswith(theirs) or theirs.startswith(ours)):
+            return ours == theirs
+        key = digest([[resolved(path), stamp(path)] for path in (packed, plain)])
+        is_same = ours == theirs and (len(ours) < _COMPARED or read_json(cached(f"pairs/{key}", compare)))
     except READ_ERRORS:  # The reader will report it.
         return False
+    if not is_same:
+        raise InputError(
+            f"{plain} and {packed.name} begin alike, and then differ: one was probably unpacked or packed only in "
+            "part. Move that one away, or name the files to read with a glob."
+        )
+    return True
 
 
-def find_text_files(name: PathLike, selection: Selection) -> list[Path]:
+def find_text_files(name: PathLike | AnyPath, selection: Selection, options: ReadOptions) -> list[AnyPath]:
+    by_file = options.document_unit == "file" and selection.strict
+    takes_any = by_file and options.file_format == "text"
+
+    def is_readable(path: AnyPath) -> bool:
+        return (
+            bool(format_of(path)) or (has_dump_name(path) and not selection.literal) or (takes_any and _is_text(path))
+        )
+
     files = []
     for path in matches(name):
-        if not path.is_dir():
-            files.append(path)
-            continue
         found = list(walk(path, selection, lambda folder: not selection.literal and _is_corpus(folder)))
-        readable = [one for one in found if format_of(one) or (has_dump_name(one) and not selection.literal)]
+        readable = list(filter(is_readable, found)) if path.is_dir() else found
         if not readable:
-            known = f"{', '.join(FORMATS)}, each also as .gz, .zst, .bz2 or .xz"
-            raise InputError(f"The folder {path} holds no text files. These are read: {known}.")
-        if others := sorted(set(found) - set(readable)):
+            raise InputError(
+                f"The folder {path} holds no text files. These are read: {', '.join(FORMATS)}, each also as .gz, .zst, "
+                ".bz2 or .xz. For source code, pass --file_format text --document_unit file."
+            )
+        if others := sorted(set(found) - set(readable), key=str):
             logger.warning("Skipping %d file(s) of other types in %s, such as %s.", len(others), path, others[0].name)
         files += readable
+    if by_file and not all(map(format_of, files)):  # Source code, in which `eval_model.py` is no split.
+        return [path for path in files if resolved(path) not in selection.without] or files
     return select(name, files, selection)
 
 
-def _is_corpus(folder: Path) -> bool:
+def _is_text(path: AnyPath) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"\0" not in file.read(1 << 13)
+
+
+def _is_corpus(folder: AnyPath) -> bool:
     """`prepare` may write into the folder that it reads."""
     return (folder / "shard-00000.boundaries").exists() and {"manifest.json", "tokenizer"} >= {
         path.name for path in folder.iterdir() if not path.name.startswith((".", "shard-"))

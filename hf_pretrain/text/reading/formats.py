@@ -2,9 +2,9 @@
 
 import json
 import re
-from pathlib import Path
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 from .compression import SUFFIXES as COMPRESSED
 from .compression import open_bytes
 from .records import TEXT_NAMES, ReadOptions
@@ -24,6 +24,7 @@ FORMATS = {
 }
 _DUMP_NAMES = re.compile(r"wiki_\d+|.*\.wet", re.IGNORECASE)  # Of WikiExtractor and Common Crawl.
 _HEAD = 1 << 13
+_SHARD_NAMES = {r"shard\.\d+\.mds(\.\w+)?": "MosaicML's MDS format", r"chunk-\d+-\d+(\.\w+)?\.bin": "litdata's format"}
 
 _READ = {
     r'<doc (id|url|title)="': "wikiextractor",
@@ -46,25 +47,39 @@ _REFUSED = {
 }
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: AnyPath) -> str | None:
     """The format by the suffix."""
     return FORMATS.get(unpacked(path).suffix.lower())
 
 
-def unpacked(path: Path) -> Path:
+def unpacked(path: AnyPath) -> AnyPath:
     return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
 
 
-def has_dump_name(path: Path) -> bool:
+def has_dump_name(path: AnyPath) -> bool:
     return bool(_DUMP_NAMES.fullmatch(unpacked(path).name))
 
 
-def refuse_pointer(path: Path, head: bytes) -> None:
+def is_wikiextractor(path: AnyPath, kind: str) -> bool:
+    """Whether a file that is read as `kind` is its output, with tags or as JSON."""
+    return kind == "wikiextractor" or (kind == "jsonl" and has_dump_name(path))
+
+
+def refuse_loader_shard(path: AnyPath) -> None:
+    for pattern, kind in _SHARD_NAMES.items():
+        if re.fullmatch(pattern, path.name) and (path.parent / "index.json").exists():
+            raise InputError(
+                f"{path} is in {kind}, which hf_pretrain does not read. Export the text as Parquet or JSON Lines, or "
+                "the tokens with numpy.save."
+            )
+
+
+def refuse_pointer(path: AnyPath, head: bytes) -> None:
     if head.startswith((b"version https://git-lfs", b"/annex/objects/")):
         raise InputError(f"{path} is a Git LFS or git-annex pointer, not the data. Fetch that, as with `git lfs pull`.")
 
 
-def detect_format(path: Path, options: ReadOptions) -> tuple[str, str]:
+def detect_format(path: AnyPath, options: ReadOptions) -> tuple[str, str]:
     """The format that the name and the magic number suggest, and the one to read, which the first lines may correct."""
     with open_bytes(path) as file:
         head = file.read(_HEAD)

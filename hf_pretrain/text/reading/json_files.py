@@ -8,10 +8,10 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 from ...errors import InputError
+from ...remote.paths import AnyPath
 from .columns import Column, find_column, is_text_name, mapping_records, text_in
 from .encodings import detect_encoding, encoding_hint, open_text
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
@@ -24,7 +24,7 @@ _WRAPPER_NAMES = {"data", "documents", "examples", "items", "records", "results"
 _LONGEST_NOTE = 200
 
 
-def json_records(path: Path, encoding: str | None, options: ReadOptions, *, named_lines: bool) -> Iterator[Record]:
+def json_records(path: AnyPath, encoding: str | None, options: ReadOptions, *, named_lines: bool) -> Iterator[Record]:
     encoding = encoding or detect_encoding(path)
     by_line = holds_lines(path, encoding, named_lines=named_lines)
     with open_text(path, encoding) as file:
@@ -37,7 +37,7 @@ def json_records(path: Path, encoding: str | None, options: ReadOptions, *, name
         yield from mapping_records(path, rows, options)
 
 
-def holds_lines(path: Path, encoding: str | None, *, named_lines: bool) -> bool:
+def holds_lines(path: AnyPath, encoding: str | None, *, named_lines: bool) -> bool:
     """Tells JSON lines from a single JSON document by the content, because people use both suffixes for both."""
     with open_text(path, encoding) as file:
         head = file.read(1 << 16).lstrip("\ufeff \t\n")
@@ -49,7 +49,7 @@ def holds_lines(path: Path, encoding: str | None, *, named_lines: bool) -> bool:
     return named_lines or (bool(rest.strip()) and not isinstance(_parse(first), BrokenRecord))
 
 
-def column_of_lines(path: Path, encoding: str | None, options: ReadOptions) -> Column | None:
+def column_of_lines(path: AnyPath, encoding: str | None, options: ReadOptions) -> Column | None:
     """The text column of the first records, for the workers that read the rest of the file."""
     with open_text(path, encoding) as file:
         rows = (row for _, row in itertools.islice(json_lines(file), 1000) if isinstance(row, dict))
@@ -106,7 +106,7 @@ def _too_deep(value: object) -> bool:
 class _JsonScanner:
     """Reads top-level values, and the items of top-level arrays. The buffer holds about one record."""
 
-    def __init__(self, path: Path, file: IO[str]) -> None:
+    def __init__(self, path: AnyPath, file: IO[str]) -> None:
         self.path, self.file = path, file
         self.buffer, self.at, self.line = "", 0, 1
 

@@ -16,11 +16,18 @@ FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv"]
 DocumentUnit = Literal["line", "block", "file"]
 Quoting = Literal["auto", "excel", "none"]
 _LATER_OPTIONS = ("document_separator", "file_format")
+_NOT_FLAGS = ("literal", "unescapes")
+
+
+class NamedInput:
+    """An iterable of rows whose `str()` is its name in messages."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """`literal` takes a file for what its name says, and looks for no wrapper or title. The rest are the flags."""
+    """`literal` takes a file for what its name says, and looks for no wrapper or title. `unescapes` turns
+    WikiExtractor's `&amp;` back into `&`. The rest are the flags.
+    """
 
     text_column: str | Sequence[str] = "text"
     encoding: str | None = None
@@ -32,11 +39,12 @@ class ReadOptions:
     document_separator: str | Sequence[str] | None = None
     file_format: FileFormat = "auto"
     literal: bool = False
+    unescapes: bool = True
 
     @classmethod
-    def from_flags(cls, flags: object, literal: bool = False) -> "ReadOptions":
-        names = (field.name for field in dataclasses.fields(cls) if field.name != "literal")
-        return cls(**{name: getattr(flags, name) for name in names}, literal=literal)
+    def from_flags(cls, flags: object, literal: bool = False, unescapes: bool = True) -> "ReadOptions":
+        names = (field.name for field in dataclasses.fields(cls) if field.name not in _NOT_FLAGS)
+        return cls(**{name: getattr(flags, name) for name in names}, literal=literal, unescapes=unescapes)
 
     @property
     def columns(self) -> list[str]:
@@ -52,7 +60,7 @@ class ReadOptions:
         values = dataclasses.asdict(self) | {"document_separator": self.separators or None}
         values["text_column"] = self.columns[0] if len(self.columns) == 1 else self.columns
         unset = [name for name in _LATER_OPTIONS if values[name] == getattr(ReadOptions, name)]
-        return {name: value for name, value in values.items() if name not in (*unset, "literal")}
+        return {name: value for name, value in values.items() if name not in (*unset, *_NOT_FLAGS)}
 
     def __post_init__(self) -> None:
         if not self.columns or "" in self.separators:

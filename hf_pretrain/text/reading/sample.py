@@ -7,7 +7,7 @@ from ...arithmetic import ceil_div
 from .chunks import Chunk, File
 from .compression import watching_files
 from .documents import Document, Documents
-from .tables import row_group_sizes
+from .tables import row_groups
 
 _PLACES = 4
 
@@ -52,5 +52,5 @@ def _share_read(documents: Documents, chunk: Chunk, count: int, positions: Itera
         return count / len(source) if isinstance(source, Sized) else None
     if source.format == "parquet":
         start, stop = source.span or (0, None)
-        return count / sum(row_group_sizes(source.path)[start:stop])
+        return count / sum(group.rows for group in row_groups(source.path)[start:stop])
     return max(positions, default=0) / (chunk.size or 1) or None

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from ...errors import InputError
+from ...remote.paths import AnyPath, stamp
 from .columns import find_column, find_name, is_text_name, mapping_records, no_column
 from .compression import open_bytes
 from .encodings import open_text
@@ -17,7 +18,10 @@ from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Re
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
+_BATCH_ROWS = 256
+_HIGH_RATIO, _HIGHEST_RATIO, _MOST_UNPACKED = 100, 1000, 1 << 27  # Prose packs to about a third.
 _ROWS_SEARCHED = 50
 _NO_DELIMITER = "\x1f"
 _NUMERIC = re.compile(r"[-+\d\s.,:/%TZ]*")
@@ -29,7 +33,7 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def csv_records(path: Path, options: ReadOptions, *, usual_delimiter: str) -> Iterator[Record]:
+def csv_records(path: AnyPath, options: ReadOptions, *, usual_delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS))
     with open_text(path, options.encoding) as file:
         remaining = _checked_lines(path, file)
@@ -96,14 +100,14 @@ def _cell(cells: list[str], header: _Header, columns: list[int], widest: int) ->
     return "\n".join(filter(None, (cells[column] for column in columns)))
 
 
-def _checked_lines(path: Path, file: IO[str]) -> Iterator[str]:
+def _checked_lines(path: AnyPath, file: IO[str]) -> Iterator[str]:
     for number, line in lines(file):
         if isinstance(line, BrokenRecord):
             raise InputError(f"{path}, line {number}: {line.reason}.")
         yield line
 
 
-def _find_header(path: Path, sample: list[str], options: ReadOptions, usual: str) -> _Header:
+def _find_header(path: AnyPath, sample: list[str], options: ReadOptions, usual: str) -> _Header:
     """The first line that names the text column. Lines above it are titles."""
     given = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
     if given is not None and len(given) != 1:
@@ -160,7 +164,7 @@ def _dialect(header: _Header, body: list[str], usual: str, quoting: str) -> dict
     return dialect
 
 
-def _column(path: Path, header: _Header, rows: list[list[str]], wanted: str) -> int:
+def _column(path: AnyPath, header: _Header, rows: list[list[str]], wanted: str) -> int:
     textual = [
         name
         for index, name in enumerate(header.cells)
@@ -175,16 +179,52 @@ def _column(path: Path, header: _Header, rows: list[list[str]], wanted: str) -> 
     return header.cells.index(name)
 
 
-def row_group_sizes(path: Path) -> list[int]:
-    """The number of rows in each row group of a Parquet file."""
+class RowGroup(NamedTuple):
+    rows: int
+    packed: int  # In bytes, of all its columns.
+    unpacked: int
+
+
+@functools.lru_cache(maxsize=256)
+def _row_groups(path: AnyPath, version: object) -> list[RowGroup]:
     import pyarrow.parquet as pq
 
-    with _arrow_errors(path, "Parquet"):
-        metadata = pq.read_metadata(path)
-    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    with open_bytes(path) as file, _arrow_errors(path, "Parquet"):
+        metadata = pq.read_metadata(file)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return [RowGroup(group.num_rows, *_sizes(group, range(group.num_columns))) for group in groups]
 
 
-def arrow_records(path: Path, options: ReadOptions, *, parquet: bool, groups: range | None = None) -> Iterator[Record]:
+def row_groups(path: AnyPath) -> list[RowGroup]:
+    return _row_groups(path, stamp(path))
+
+
+def _sizes(group: "pq.RowGroupMetaData", columns: Iterable[int]) -> tuple[int, int]:
+    chunks = list(map(group.column, columns))
+    return sum(one.total_compressed_size for one in chunks), sum(one.total_uncompressed_size for one in chunks)
+
+
+def _rows_per_batch(path: AnyPath, metadata: "pq.FileMetaData", groups: range, names: list[str]) -> int:
+    """A tiny file can unpack to gigabytes. One that packs suspiciously well is read row by row, or refused."""
+    columns = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.startswith(tuple(names))]
+    rows = _BATCH_ROWS
+    for group in map(metadata.row_group, groups):
+        packed, unpacked = _sizes(group, columns)
+        values = max((group.column(number).num_values for number in columns), default=0)
+        is_bomb = unpacked > max(_MOST_UNPACKED, _HIGHEST_RATIO * packed)
+        if is_bomb or max(unpacked / 4, values) > MAX_DOCUMENT_CHARS * max(group.num_rows, 1):
+            raise InputError(
+                f"{path} has {packed:,} bytes that unpack to {max(unpacked, values):,} or more. The limits are "
+                f"{MAX_DOCUMENT_CHARS:,} characters in a document, and {_HIGHEST_RATIO:,} times the packed size in a "
+                f"row group above {_MOST_UNPACKED >> 20} MB. Write it again, with shorter rows and smaller row groups."
+            )
+        rows = 1 if unpacked > _HIGH_RATIO * packed else rows
+    return rows
+
+
+def arrow_records(
+    path: AnyPath, options: ReadOptions, *, parquet: bool, groups: range | None = None
+) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -200,8 +240,10 @@ def arrow_records(path: Path, options: ReadOptions, *, parquet: bool, groups: ra
         if parquet:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             schema = table.schema_arrow
-            batches = table.iter_batches(256, groups and list(groups), columns_in(schema), use_threads=False)
-            first += sum(table.metadata.row_group(group).num_rows for group in range(groups.start if groups else 0))
+            groups, names = groups or range(table.num_row_groups), columns_in(schema)
+            rows_per_batch = _rows_per_batch(path, table.metadata, groups, names)
+            batches = table.iter_batches(rows_per_batch, list(groups), names, use_threads=False)
+            first += sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
         elif random_access:
             table = pa.ipc.open_file(file)
             schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
@@ -228,7 +270,7 @@ def _blank(kind: "pa.DataType") -> object:
 
 
 @contextlib.contextmanager
-def _arrow_errors(path: Path, kind: str) -> Iterator[None]:
+def _arrow_errors(path: AnyPath, kind: str) -> Iterator[None]:
     import pyarrow as pa
 
     try:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hf_pretrain import InputError, MemmapDataset, TokenCorpus
-from hf_pretrain.data.corpus.token_corpus import holds_tokens
+from hf_pretrain.data.corpus.token_files import holds_tokens
 from hf_pretrain.data.formats.megatron import index_bytes
 
 from ...parts import make_tokenizer

@@ -125,7 +125,7 @@ def test_a_lost_or_zeroed_shard_is_refused_and_made_again(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", ["shard-00000.bin", "shard-00000.idx", "shard-00000.boundaries"])
 def test_inspect_verifies_every_byte(name, corpus, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.data.corpus.integrity._ALWAYS_VERIFIED_TOKENS", 0)
+    monkeypatch.setattr("hf_pretrain.data.corpus.integrity.ALWAYS_VERIFIED_TOKENS", 0)
     path = shutil.copytree(corpus.path, tmp_path / "copy") / name
     main(["inspect", str(path.parent), "--verify"])
     assert "every file matches" in capsys.readouterr().out

@@ -14,7 +14,8 @@ import pyarrow.parquet
 import pytest
 
 from hf_pretrain import InputError
-from hf_pretrain.text.reading.documents import Documents, HubDataset
+from hf_pretrain.text.reading.documents import Documents
+from hf_pretrain.text.reading.hub_datasets import HubDataset
 from hf_pretrain.text.reading.records import MAX_DOCUMENT_CHARS, ReadOptions
 
 from ...parts import CHINESE, ENGLISH

@@ -1,0 +1,1 @@
+"""Files at an fsspec URL."""

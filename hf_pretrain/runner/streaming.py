@@ -1,0 +1,181 @@
+"""Set up a run that reads its corpora by eras: pin their files, hold text out, and estimate their sizes."""
+
+import base64
+import dataclasses
+import json
+import logging
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from ..data.corpus.token_corpus import TokenCorpus
+from ..data.held_out.copy_index import HeldOutFilter
+from ..data.held_out.rows import ChosenRows
+from ..data.report.survey import report_from_ids
+from ..data.report.wording import warn_of
+from ..data.sampling.windows import MemmapDataset
+from ..data.streaming.cache import EraCache
+from ..data.streaming.dataset import EraDataset
+from ..data.streaming.eras import EraMaker
+from ..data.streaming.samples import find_held_out, hold_out, identity_of, stored_sample
+from ..data.streaming.sources import ID_BYTES, StreamSource
+from ..data.streaming.stored import bytes_in, open_stored
+from ..distributed.collectives import rank
+from ..errors import InputError
+from ..interfaces import Json
+from ..storage import cache_folder, digest, unpack_numbers
+from ..text.tokenization.vocabulary import Vocabulary
+from .held_out import INDEXED_TOKENS, warn_of_new_split
+from .settings.arguments import RecipeArguments
+
+logger = logging.getLogger(__name__)
+
+Cut = Callable[[TokenCorpus], MemmapDataset]
+# In bytes of text. The first eras of all corpora take seconds together.
+_ERA_SIZE, _LEAST_ERA_SIZE, _HELD_OUT_SIZE, _STAND_IN_SIZE = 1 << 26, 1 << 23, 1 << 23, 1 << 20
+_ERAS_IN_LIMIT = 16  # By their text. Tokens take up to 4 times as much, and 4 eras should fit.
+_SURVEYED_TOKENS = 1 << 20
+_COPIES_TO_WARN = 0.1
+
+
+@dataclasses.dataclass
+class StreamedCorpora:
+    """The choices that it makes go into `record`, where it finds those of a resumed run."""
+
+    args: RecipeArguments
+    tokenizer: PreTrainedTokenizerBase
+    sources: Mapping[str, StreamSource]
+    record: Json
+
+    def __post_init__(self) -> None:
+        self._samples: list[Path] = []
+        self._held_out: dict[str, TokenCorpus] = {}
+        self._own = {name: self._pinned(name, source) for name, source in self.sources.items()}
+        self.cache: EraCache | None = None
+        self.orders: list[str] = []  # For each corpus, what decides its eras.
+
+    def held_out(self, shares: Mapping[str, float], validation: Mapping[str, StreamSource]) -> dict[str, TokenCorpus]:
+        """The text to evaluate on: a share of each corpus, and as much of each validation file as is needed."""
+        most = ID_BYTES * INDEXED_TOKENS // max(len(shares) + len(validation), 1)
+        most = min(most, self.args.cache_bytes // _ERAS_IN_LIMIT // len(shares))
+        folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
+        evaluated = max(_HELD_OUT_SIZE, ID_BYTES * self.args.max_eval_samples * self.args.max_length)
+        folders |= {name: hold_out(one, self.tokenizer, min(most, evaluated))[0] for name, one in validation.items()}
+        self._samples += filter(None, folders.values())
+        names = {name: source.name for name, source in {**self.sources, **validation}.items()}
+        opened = {name: open_stored(folder, names[name]) for name, folder in folders.items() if folder}
+        self._held_out = {name: corpus for name, corpus in opened.items() if corpus is not None}
+        return self._held_out
+
+    def datasets(self, cuts: Mapping[str, Cut], windows: Json) -> list[EraDataset]:
+        """`windows` says how the `cuts` cut. Call `held_out` first."""
+        args, hashes = self.args, [unpack_numbers(own["held_out"]["documents"]) for own in self._with_held_out()]
+        held_out = HeldOutFilter(list(self._held_out.values()), hashes, Vocabulary.of(self.tokenizer).separator)
+        self._check("The text that is evaluated on", "filter", digest(held_out.hashes.tolist()))
+        seed = args.seed if args.data_seed is None else args.data_seed
+        makers = [
+            EraMaker(source, self.tokenizer, held_out, cuts[name], self._own[name]["era_size"], seed)
+            for name, source in self.sources.items()
+        ]
+        stand_ins = [self._stand_in(maker) for maker in makers]
+        self.orders = [maker.order for maker in makers]
+        keys = [self.orders, [identity_of(source, self.tokenizer) for source in self.sources.values()]]
+        run = digest(os.path.abspath(args.output_dir), args.dry_run, keys, windows, self.record["filter"])
+        limit = int(0.9 * args.cache_bytes) - sum(map(bytes_in, self._samples))  # The rest is for small files.
+        self.cache = EraCache(
+            cache_folder() / "eras" / run, makers, limit, args.max_length, rank() == 0, not args.dry_run
+        )
+        datasets = [EraDataset(self.cache, number, rows, windows) for number, rows in enumerate(stand_ins)]
+        for name, dataset in zip(self.sources, datasets, strict=True):
+            own, key = self._own[name], digest(dataset.fingerprint())
+            if own.get("size", [None])[0] != key:
+                own["size"] = [key, *self._measured(name, dataset)]
+            dataset.set_size(*own["size"][1:])
+        return datasets
+
+    def _with_held_out(self) -> list[Json]:
+        """Also the corpora that the run no longer has: they may come back."""
+        return [own for own in self.record["corpora"].values() if "held_out" in own]
+
+    def _pinned(self, name: str, source: StreamSource) -> Json:
+        known, pins = self.record.setdefault("corpora", {}), source.pins
+        packed = base64.b64encode(zlib.compress(json.dumps(pins).encode())).decode()
+        renamed = (key for key in known.keys() - self.sources.keys() if _unpacked(known[key]["files"]) == pins)
+        if name not in known and (earlier := next(renamed, None)):
+            known[name] = known.pop(earlier)
+        size = max(_ERA_SIZE // len(self.sources), _LEAST_ERA_SIZE)
+        size = min(size, self.args.cache_bytes // _ERAS_IN_LIMIT // len(self.sources))
+        own = known.setdefault(name, {"files": packed, "era_size": size, "is_new": True})
+        if changes := _changes(_unpacked(own["files"]), pins):
+            self._refuse(f"{source.name} ({changes})")
+        own["files"] = packed
+        return own
+
+    def _check(self, what: str, key: str, value: str) -> None:
+        if self.record.get(key, value) != value:
+            self._refuse(what.lower())
+        self.record[key] = value
+
+    def _refuse(self, change: str) -> None:
+        if self.args.trains and not self.args.accept_data_change:
+            raise InputError(
+                f"Cannot resume exactly, because this has changed since the checkpoint: {change}. Undo that, start a "
+                "new run in another output_dir, or resume anyway with --accept_data_change."
+            )
+        logger.warning("This has changed since the checkpoint: %s.", change)
+
+    def _hold_out(self, name: str, share: float, most: int) -> Path | None:
+        own, source = self._own[name], self.sources[name]
+        is_new = own.pop("is_new", False)
+        if "held_out" in own:
+            folder = find_held_out(source, self.tokenizer, own["held_out"])
+            if open_stored(folder, source.name) is not None or not share:
+                return folder
+        if not share:
+            return None
+        if not is_new:
+            warn_of_new_split(name, own)
+        folder, own["held_out"] = hold_out(source, self.tokenizer, max(min(round(share * source.size), most), 1))
+        return folder
+
+    def _stand_in(self, maker: EraMaker) -> ChosenRows:
+        self._samples.append(stored_sample(maker.source, self.tokenizer, min(_STAND_IN_SIZE, maker.size // 4)))
+        if (windows := maker.windows(self._samples[-1])) is None:
+            raise InputError(f"Found no text in {maker.source.name}: it is empty. Check the files and --text_column.")
+        return ChosenRows(windows, np.arange(max(len(windows) - 1, 1)))  # The last one is short.
+
+    def _measured(self, name: str, dataset: EraDataset) -> tuple[int, int, bool]:
+        """Report on the first era. Returns the rows and the tokens of an epoch, and whether those are estimates."""
+        source, (era, windows) = self.sources[name], dataset.first_era()
+        tokens, left_out = era.counts["tokens"], era.counts.get("held_out", 0)
+        share = left_out / (tokens + left_out)
+        level = logging.WARNING if share > self.args.validation_share + _COPIES_TO_WARN else logging.INFO
+        logger.log(
+            level, "Not training on %.1f%% of the first era of %s: held-out text, and its copies.", 100 * share, name
+        )
+        if era.counts.get("unknown_tokens", 0) >= 0.005 * tokens:
+            message = "%.1f%% of the tokens of %s are the unknown token. Use a tokenizer that suits the text."
+            logger.warning(message, 100 * era.counts["unknown_tokens"] / (tokens + left_out), name)
+        warn_of(f"a sample of {source.name}", report_from_ids(windows.corpus, self.tokenizer, _SURVEYED_TOKENS), None)
+        scale = 1 if era.next is None else max(source.size / era.counts["size"], 1)
+        return round(scale * era.rows), round(scale * tokens), era.next is not None
+
+
+def _unpacked(packed: str) -> dict[str, str]:
+    return json.loads(zlib.decompress(base64.b64decode(packed)))
+
+
+def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    kinds = {
+        "changed": [name for name in now if before.get(name, now[name]) != now[name]],
+        "new": [name for name in now if name not in before],
+        "gone": [name for name in before if name not in now],
+    }
+    listed = {
+        kind: ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3) for kind, names in kinds.items()
+    }
+    return "; ".join(f"{kind}: {names}" for kind, names in listed.items() if names)
