@@ -3,11 +3,13 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 CUDA_TORCH := torch==2.14.1
 ON_MOCK := .venv-cuda/bin/python -m tests.mock_gpu.driver
+# Runs a command where loopback is the only network, with SeaweedFS on its path.
+OFFLINE := PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
 GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_loss.py
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test cluster published mock-gpu gpu stress bench roofline lora-memory docs
+.PHONY: demo test cluster streaming published mock-gpu gpu stress bench bench-streaming roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
@@ -18,10 +20,13 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup --ignore tests/cluster --ignore tests/mock_gpu --ignore tests/published
+	$(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore tests/,cluster streaming mock_gpu published)
 
 cluster: .venv/.cluster-ready  ## Every recipe under DDP, FSDP2 and DeepSpeed, on two machines, and under SLURM.
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10 -m "not gpu" tests/cluster
+
+streaming: .venv/.s3-ready  ## Streamed runs, against SeaweedFS and a stand-in Hub, in a network of their own.
+	$(OFFLINE) $(BIN)/pytest -n 2 --dist loadfile --durations 5 tests/streaming
 
 published: .venv/.published-ready  ## Many architectures, QLoRA, TRL, and exports under llama.cpp.
 	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadgroup --durations 5 tests/published
@@ -45,6 +50,9 @@ stress: .venv/.ready  ## Kill runs 50 times, and compare them with runs that wer
 bench: .venv/.ready  ## make bench TEXT=corpus.jsonl
 	$(BIN)/python -m benchmarks $(or $(TEXT),$(error Name a text file: make bench TEXT=corpus.jsonl)) $(ARGS)
 
+bench-streaming: .venv/.s3-ready  ## Time to step 1, on a disk and on S3: make bench-streaming TEXT=corpus.jsonl TOKENIZER=dir
+	$(OFFLINE) $(BIN)/python -m benchmarks $(TEXT) streaming --tokenizer $(or $(TOKENIZER),$(error Name a TOKENIZER folder))
+
 roofline: .venv-cuda/.ready  ## Estimate a step on a mock H100: make roofline TEXT=corpus.jsonl
 	$(ON_MOCK) -m benchmarks.roofline $(or $(TEXT),$(error Name a text file: make roofline TEXT=corpus.jsonl)) $(ARGS)
 
@@ -61,6 +69,11 @@ docs: .venv/.ready  ## Write docs/api.md from the docstrings, and docs/flags.md 
 
 .venv/.cluster-ready: .venv/.ready
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-compile --no-build-isolation deepspeed bitsandbytes
+	touch $@
+
+.venv/.s3-ready: .venv/.ready
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[s3]'
+	if command -v micromamba; then micromamba create --quiet -y -p $(CURDIR)/.venv/seaweedfs -c conda-forge seaweedfs; fi
 	touch $@
 
 .venv/.published-ready: .venv/.ready

@@ -1,4 +1,6 @@
-"""As much of the Hub's protocol as the real client needs to push and to pull, on loopback. It holds one repo."""
+"""As much of the Hub's protocol as the real client needs to push and to pull, on loopback. It holds one repo,
+which answers as a model and as a dataset.
+"""
 
 import base64
 import dataclasses
@@ -8,7 +10,7 @@ import re
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 BACKUPS = "hf-pretrain-backups-main"
 LARGE = re.compile(r".*\.(safetensors|pt|pth|png)")
@@ -24,7 +26,7 @@ class Commit:
 class Hub(ThreadingHTTPServer):
     """`fault(kind)` may return a status to answer with, or block.
 
-    Kinds: create, access, upload, commit, squash, info.
+    Kinds: create, access, upload, commit, squash, info, resolve. With a `token`, the repo is private.
     """
 
     daemon_threads = True
@@ -36,6 +38,8 @@ class Hub(ThreadingHTTPServer):
         self.blobs = {}
         self.commits = []  # The title of every commit that was accepted, on any branch.
         self.fault = lambda kind: None
+        self.token = None
+        self.sent = 0  # Bytes of files.
         self.closing = threading.Event()
 
     @property
@@ -71,7 +75,7 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     """Each route is a method. One whose pattern has a `revision` gets that revision's history too."""
 
-    API = "/api/models/[^/]+/[^/]+"
+    API = "/api/(?:models|datasets)/[^/]+/[^/]+"
     ROUTES = (
         ("create", "/api/repos/create"),
         ("access", f"{API}/auth-check.*"),
@@ -82,9 +86,10 @@ class Handler(BaseHTTPRequestHandler):
         ("commit", f"{API}/commit/(?P<revision>[^/]+)"),
         ("commits", f"{API}/commits/(?P<revision>[^/]+)"),
         ("squash", f"{API}/super-squash/(?P<revision>[^/]+)"),
-        ("tree", f"{API}/tree/(?P<revision>[^/]+)"),
+        ("tree", f"{API}/tree/(?P<revision>[^/]+)(?:/(?P<folder>.+))?"),
+        ("paths", f"{API}/paths-info/(?P<revision>[^/]+)"),
         ("info", f"{API}(?:/revision/(?P<revision>[^/]+))?"),
-        ("resolve", "/[^/]+/[^/]+/resolve/(?P<revision>[^/]+)/(?P<name>.+)"),
+        ("resolve", "(?:/datasets)?/[^/]+/[^/]+/resolve/(?P<revision>[^/]+)/(?P<name>.+)"),
     )
 
     def log_message(self, *arguments):
@@ -100,14 +105,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def handle_any(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.server.token and self.headers.get("Authorization") != f"Bearer {self.server.token}":
+            return self.answer({"error": "Invalid credentials."}, 401, X_Error_Code="RepoNotFound")
         for kind, pattern in self.ROUTES:
             if not (found := re.fullmatch(pattern, urlparse(self.path).path)):
                 continue
-            if kind in ("create", "access", "upload", "commit", "squash", "info") and (
+            if kind in ("create", "access", "upload", "commit", "squash", "info", "resolve") and (
                 status := self.server.fault(kind)
             ):
                 return self.answer({"error": "The stand-in refuses."}, status)
-            arguments = {name: unquote(value or "main") for name, value in found.groupdict().items()}
+            arguments = {
+                name: unquote(value or "main" * (name == "revision")) for name, value in found.groupdict().items()
+            }
             if "revision" in arguments:
                 arguments["history"] = self.server.history(arguments.pop("revision"))
                 if arguments["history"] is None:
@@ -172,13 +181,18 @@ class Handler(BaseHTTPRequestHandler):
         history[:] = [Commit(json.loads(self.body)["message"], history[-1].files)]
         self.answer({})
 
-    def tree(self, history):
-        self.answer(
-            [
-                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for name, data in history[-1].files.items()
-            ]
-        )
+    def tree(self, history, folder):
+        entries = {
+            path: entry for path, entry in entries_of(history[-1]).items() if path.startswith(f"{folder}/".lstrip("/"))
+        }
+        if folder and not entries:
+            return self.answer({}, 404, X_Error_Code="EntryNotFound")
+        is_recursive = "recursive=true" in self.path.lower()
+        return self.answer([one for path, one in entries.items() if is_recursive or path.rpartition("/")[0] == folder])
+
+    def paths(self, history):
+        entries = entries_of(history[-1])
+        self.answer([entries[path] for path in parse_qs(self.body.decode())["paths"] if path in entries])
 
     def info(self, history):
         siblings = [{"rfilename": name} for name in history[-1].files]
@@ -187,4 +201,16 @@ class Handler(BaseHTTPRequestHandler):
     def resolve(self, history, name):
         if (data := history[-1].files.get(name)) is None:
             return self.answer({}, 404, X_Error_Code="EntryNotFound")
-        return self.answer(data, ETag=f'"{hashlib.sha1(data).hexdigest()}"', X_Repo_Commit=history[-1].id)
+        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X_Repo_Commit": history[-1].id}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            data = data[int(wanted[1]) : int(wanted[2]) + 1]
+        self.server.sent += len(data) * (self.command == "GET")
+        return self.answer(data, 206 if wanted else 200, **headers)
+
+
+def entries_of(commit):
+    folders = {name[:at] for name in commit.files for at, character in enumerate(name) if character == "/"}
+    return {name: {"type": "directory", "path": name, "oid": "0" * 40} for name in folders} | {
+        name: {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        for name, data in commit.files.items()
+    }

@@ -11,6 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import hf_pretrain as hp
+from hf_pretrain.data.held_out.recovery import find_again
 from hf_pretrain.data.held_out.selection import hold_out
 from hf_pretrain.data.held_out.split import Split, split_corpora
 
@@ -118,6 +119,8 @@ def test_a_run_inside_its_data_folder_resumes_with_its_split_after_the_cache_is_
     whole = final_weights(folder / "run")
     shutil.rmtree(folder / "run/checkpoint-4")
     shutil.rmtree(tmp_path / "cache/splits")
+    shutil.rmtree(tmp_path / "cache/overlap")
+    monkeypatch.delattr("hf_pretrain.runner.held_out.seen_tokens")
     next(tmp_path.glob("cache/corpora/*/shard-00000.bin")).unlink()
     monkeypatch.delattr("hf_pretrain.runner.held_out.split_corpora")
     assert run_recipe("causal_lm", words) == 0 and final_weights(folder / "run") == whole
@@ -141,3 +144,39 @@ def test_texts_for_a_recipes_own_datasets_have_no_copies(tmp_path):
     with hp.Recipe(hp.RecipeArguments, ["--output_dir", str(tmp_path / "run"), "--train_file", str(path)]) as recipe:
         (train,), (held_out,) = recipe.load_texts(TOKENIZER)
     assert set(train) ^ set(held_out) == set(TEXTS) and 10 < len(set(held_out)) < 40
+
+
+def resumed_streams(folder, words):
+    """The evaluation rows and the training tokens that a resume would have."""
+    train, held_out = streams(folder, f"{words} --accept_data_change")
+    return [row["input_ids"].tolist() for one in held_out.datasets for row in one], seen_shares(train, held_out)
+
+
+@pytest.mark.parametrize("more", ["", "--streaming"])
+@pytest.mark.parametrize("change", ["appended", "inserted"])
+def test_what_was_held_out_stays_so_when_text_is_added(change, more, saved_tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:200])
+    words = flags(path, tmp_path / "run", f"--tokenizer_name {saved_tokenizer} --max_steps 1 {more}")
+    assert run_recipe("causal_lm", words) == 0
+    before, _ = resumed_streams(tmp_path, "")
+    added = TEXTS[200:] + TEXTS[:200]  # With a copy of every held-out document.
+    write_jsonl(path, TEXTS[200:201] + TEXTS[:200] + added if change == "inserted" else TEXTS[:200] + added)
+    after, shares = resumed_streams(tmp_path, "")
+    assert after == before and max(shares) == 0
+
+
+def test_an_older_checkpoint_keeps_its_spans_only_while_they_are_whole_documents(tmp_path):
+    spans = hold_out(hp.prepare([TEXTS[:200]], tmp_path / "before", TOKENIZER), 0.05, None)[1]
+    assert find_again(hp.prepare([TEXTS], tmp_path / "appended", TOKENIZER), spans, None, None) == spans
+    assert find_again(hp.prepare([["你好", *TEXTS]], tmp_path / "moved", TOKENIZER), spans, None, None) == []
+
+
+def test_the_card_gives_no_overlap_once_the_held_out_text_is_gone(saved_tokenizer, tmp_path):
+    words = flags(
+        path := write_jsonl(tmp_path / "a.jsonl", TEXTS), tmp_path / "run", f"--tokenizer_name {saved_tokenizer}"
+    )
+    assert run_recipe("causal_lm", [*words, "--max_steps", 1]) == 0
+    write_jsonl(path, ["你" + text for text in TEXTS])
+    assert run_recipe("causal_lm", [*words, "--max_steps", 2, "--accept_data_change"]) == 0
+    assert "| a | unknown |" in (tmp_path / "run/README.md").read_text()
+    assert "none of the documents that it held out" in (tmp_path / "run/train.log").read_text()
