@@ -12,6 +12,7 @@ import io
 import os
 import posixpath
 import re
+import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias
@@ -162,7 +163,8 @@ class RemotePath:
         return sorted(found - {root})
 
     def open(self, mode: Literal["rb"] = "rb") -> IO[bytes]:
-        return io.BufferedReader(_Reader(self), _BUFFER)
+        """Parquet's reader asks for just the ranges that it needs, so nothing is read ahead for it."""
+        return io.BufferedReader(_Reader(self), io.DEFAULT_BUFFER_SIZE if self.suffix == ".parquet" else _BUFFER)
 
     def read_bytes(self) -> bytes:
         return self.read(0, self.stat().st_size)
@@ -255,7 +257,18 @@ def _fetch(file: RemotePath, start: int, stop: int) -> bytes:
     return data
 
 
-_recent = functools.lru_cache(maxsize=96)(_fetch)
+def _recent(file: RemotePath, start: int, stop: int) -> bytes:
+    """Threads that want the same range share one request."""
+    lock, fetched = _slot(file, start, stop)
+    if not fetched:
+        with lock:
+            fetched[:] = fetched or [_fetch(file, start, stop)]
+    return fetched[0]
+
+
+@functools.lru_cache(maxsize=96)
+def _slot(file: RemotePath, start: int, stop: int) -> tuple[threading.Lock, list[bytes]]:
+    return threading.Lock(), []
 
 
 class _Reader(io.RawIOBase):

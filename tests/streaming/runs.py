@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -17,13 +18,11 @@ SETTINGS = (
     f"--model_size tiny --max_length 128 --global_batch_size {BATCH} --save_steps 4 --logging_steps 1 "
     "--max_eval_samples 8 --eval_strategy no --num_previews 0 --cache_limit 1MB --save_total_limit 9"
 )
+ONE_LAYER = "hidden_size=16,intermediate_size=16,num_hidden_layers=1,num_attention_heads=1"
 SMALL_MODELS = {
-    "causal_lm": "hidden_size=16,intermediate_size=16,head_dim=4",
-    "accelerate_loop": "d_model=16",
-    "bart": "d_model=16",
-    "t5": "d_model=16",
-    "mlm": "hidden_size=16,intermediate_size=16",
-}
+    "causal_lm": f"{ONE_LAYER},num_key_value_heads=1,head_dim=16",
+    "mlm": ONE_LAYER,
+} | dict.fromkeys(["accelerate_loop", "bart", "t5"], "d_model=16")
 
 
 class Runs:
@@ -34,7 +33,7 @@ class Runs:
         self._tokenizer = tokenizer
 
     def train(self, more, recipe="causal_lm", ranks=1, at=None, usual=None, **variables):
-        """`at` is a step, and what each rank does once it has taken it."""
+        """`at` is a step, and what each rank does once it has taken it. For the step None, before it starts."""
         usual = f"--streaming --max_steps {STEPS} --tokenizer_name {self._tokenizer}" if usual is None else usual
         shutil.rmtree(self.cache, ignore_errors=True)
         words = f"--output_dir {self.output} {SETTINGS} --config_overrides {SMALL_MODELS[recipe]} {usual} {more}"
@@ -82,6 +81,9 @@ def _watch(folder, at, variables):
     from hf_pretrain.training.run import TrainingRun
 
     os.environ.update(variables)
+    multiprocessing.set_start_method("fork", force=True)  # As in a process that a shell has started.
+    if at and at[0] is None:
+        at[1]()
     read, end_step = SampleStream.__getitems__, TrainingRun.end_step
 
     def recorded(stream, indices):

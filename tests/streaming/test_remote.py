@@ -87,7 +87,7 @@ def test_a_run_rides_out_the_hubs_errors(runs, hub, left_alone):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_after_a_long_outage_the_run_saves_and_stops(ranks, runs, hub, left_alone, monkeypatch):
+def test_after_a_long_outage_the_run_saves_and_stops(ranks, runs, hub, left_alone):
     with meanwhile(runs, lambda: setattr(hub, "fault", lambda kind: 520)) as at:
         url = f"--train_file {hub.url}/datasets/owner/text/resolve/main/data/train-0.parquet"
         hub.token = None

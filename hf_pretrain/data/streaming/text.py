@@ -36,7 +36,8 @@ class TextSource(StreamSource):
 
     def __init__(self, documents: Documents) -> None:
         sizes = {path: path.stat().st_size for path in documents.files}
-        super().__init__(str(documents), sizes, [documents.options.as_key(), documents.options.unescapes])
+        options = dataclasses.replace(documents.options, skip_broken=False)  # A resume may add it: no order changes.
+        super().__init__(str(documents), sizes, [options.as_key(), options.unescapes])
         self._documents = documents
         self._divisible: dict[AnyPath, File | None] = {}
         self._encodings: dict[AnyPath, str] = {}
