@@ -15,7 +15,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of {', '.join(NAMES)}. By default all.")
     parser.add_argument("--tokenizer", default="google-bert/bert-base-chinese")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(NAMES):
+    if unknown := set(args.names) - {*NAMES, "streaming"}:  # That one needs a network of its own.
         parser.error(f"There is no benchmark {unknown.pop()}.")
     logging.getLogger("hf_pretrain").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
