@@ -26,7 +26,7 @@ cluster: .venv/.cluster-ready  ## Every recipe under DDP, FSDP2 and DeepSpeed, o
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10 -m "not gpu" tests/cluster
 
 streaming: .venv/.s3-ready  ## Streamed runs, against SeaweedFS and a stand-in Hub, in a network of their own.
-	$(OFFLINE) $(BIN)/pytest -n 2 --dist loadfile --durations 5 tests/streaming
+	$(OFFLINE) $(BIN)/pytest --durations 5 tests/streaming
 
 published: .venv/.published-ready  ## Many architectures, QLoRA, TRL, and exports under llama.cpp.
 	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadgroup --durations 5 tests/published
