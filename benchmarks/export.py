@@ -11,7 +11,7 @@ import transformers as tf
 
 from hf_pretrain.cli import export as _  # noqa: F401  Imported now, so that it does not count.
 from hf_pretrain.cli import main as command
-from hf_pretrain.runner.corpora import python_documentation
+from hf_pretrain.runner.sources import python_documentation
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 
 from .bench import in_new_process, table

@@ -16,7 +16,7 @@ import transformers as tf
 
 from hf_pretrain.modeling.sharding import build_model
 from hf_pretrain.runner import model
-from hf_pretrain.runner.corpora import python_documentation
+from hf_pretrain.runner.sources import python_documentation
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 from tests.mock_gpu import costs, driver
 

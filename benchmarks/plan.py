@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from hf_pretrain.metrics.gpus import gpu_of
-from hf_pretrain.runner.corpora import python_documentation
+from hf_pretrain.runner.sources import python_documentation
 
 from .bench import clock, in_new_process, table, tolerate_mock_gpu
 from .workloads import WORKLOADS, run_steps

@@ -1,23 +1,15 @@
-"""From the data flags to corpora: prepared on first use, and found in the cache after that."""
+"""A source as a whole corpus: prepared or downloaded on first use, and found in the cache after that."""
 
-import collections
-import dataclasses
-import hashlib
 import importlib.util
-import itertools
-import json
 import logging
 import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from ..checkpointing.metadata import Switches
 from ..data.corpus.token_corpus import TokenCorpus, open_corpus
-from ..data.corpus.token_files import TokenFiles, holds_tokens
+from ..data.corpus.token_files import TokenFiles
 from ..data.prepare.preparation import Preparation
 from ..data.report.survey import report_from_ids, stored_report
 from ..data.report.wording import warn_of
@@ -25,150 +17,17 @@ from ..data.streaming.text import TextSource
 from ..data.workers import available_cores
 from ..errors import InputError
 from ..interfaces import Json
-from ..remote.paths import AnyPath, RemotePath, as_path, is_url
 from ..storage import cache_folder, cached, digest, read_json, write_json
 from ..text.reading.documents import Documents
-from ..text.reading.files import Selection, files_of, once_each, resolved
-from ..text.reading.formats import format_of
-from ..text.reading.hub_datasets import HubDataset
-from ..text.reading.records import ReadOptions
 from ..text.tokenization.vocabulary import Vocabulary
-from .settings.arguments import RecipeArguments
+from .sources import Source
 
 logger = logging.getLogger(__name__)
 
-Source = Documents | TokenFiles
-Input = str | AnyPath | HubDataset
 SCANNED_BYTES = 1 << 25  # Token files up to this size are scanned at the start, which takes a few seconds.
-_DOWNLOAD_RATE, _TEXT_RATES = (
-    50e6,
-    {True: 4e6, False: 1.5e6},
-)  # Bytes a second. Text: on a core, by whether tokie helps.
+_DOWNLOAD_RATE, _TEXT_RATE, _TEXT_RATE_WITH_TOKIE = 50e6, 1.5e6, 4e6  # Bytes a second. Those of text are for a core.
 _WAIT_TO_WARN = 30
-_MOST_CORPORA = 16
 _SURVEYED_TOKENS = 1 << 24
-
-
-def python_documentation() -> Iterable[str]:
-    """Paragraphs of prose from the help texts that come with Python."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (block for _, text in sorted(topics.items()) for block in text.split("\n\n"))
-    prose = (" ".join(block.split()) for block in paragraphs if re.match(r"\s*[A-Z]", block) and "***" not in block)
-    return dict.fromkeys(paragraph for paragraph in prose if len(paragraph) > 40)
-
-
-def named_sources(
-    args: RecipeArguments, built_in: Callable[[], Iterable[str]], record: Json, switches: Switches
-) -> tuple[dict[str, Source], dict[str, Source]]:
-    """The training and the validation data, by the names in their metrics.
-
-    Each input is a corpus. Many inputs, as from a shell's glob, are joined: the text as one, the tokens as one.
-    `record` holds a resumed run's earlier choices, and is updated with today's.
-    """
-    files, validation = ([_opened(name, args) for name in own or []] for own in (args.train_file, args.validation_file))
-    inputs: list[Input] = [*files, *(_pinned(one, record, switches) for one in HubDataset.from_flags(args))]
-    if not inputs and not args.trains and not validation:
-        raise InputError("There is nothing to evaluate on. Give --validation_file.")
-    if not inputs and args.trains:
-        logger.info("No --train_file or --dataset_name was given, so the built-in text is used.")
-        inputs = [_write_built_in(built_in)]
-    for_training, for_validation = _selections(validation, switches)
-    weighted = args.train_weights or args.temperature != 1 or args.stages or getattr(args, "languages", None)
-    if not weighted and switches.inspects_inputs:
-        inputs = _without_repeats(inputs, for_training)
-    joins = args.max_documents or len(inputs) > _MOST_CORPORA or any(map(_is_tiny, inputs))
-    separates = record.get("separate", switches.separates_corpora and not joins)
-    record["separate"] = bool(weighted or len(inputs) < 2 or separates)
-
-    separate = inputs if record["separate"] else []
-    together = [] if separate else open_sources(inputs, args, for_training, switches)
-    joined = {"text" if isinstance(one, Documents) else "tokens": one for one in together}
-    names = _choose_names([*separate, *validation], record, taken=set(joined))
-    training = {
-        name: open_sources([one], args, for_training, switches)[0] for name, one in zip(names, separate, strict=False)
-    }
-    named = zip(names[len(separate) :], validation, strict=True)
-    return joined | training, {name: open_sources([one], args, for_validation, switches)[0] for name, one in named}
-
-
-def _opened(name: str, args: RecipeArguments) -> str | AnyPath:
-    """A URL is listed once, for all that follows."""
-    return as_path(name, args.hub_token) if is_url(name) else name
-
-
-def _pinned(dataset: HubDataset, record: Json, switches: Switches) -> HubDataset:
-    """A resume reads the commit that the run began with, unless the flags now name another revision."""
-    asked, (before, commit) = [dataset.name, dataset.revision], record.get("dataset", [None, None])
-    revision = commit if before == asked and commit else dataset.revision
-    dataset = dataclasses.replace(dataset, revision=revision, reads_files=switches.reads_dataset_files)
-    if dataset.commit:
-        record["dataset"] = [asked, dataset.commit]
-        logger.info("Reading %s at commit %s.", dataset, dataset.commit)
-    return dataset
-
-
-def _selections(validation: Sequence[str | AnyPath], switches: Switches) -> tuple[Selection, Selection]:
-    """Of a folder or a glob, training takes the train split without the validation files."""
-    held_out = Selection("validation", literal=not switches.inspects_inputs, strict=switches.selects_strictly)
-    without = {resolved(path) for name in validation for path in files_of(name, held_out)}
-    return held_out._replace(split="train", without=without), held_out
-
-
-def _without_repeats(inputs: Sequence[Input], selection: Selection) -> list[Input]:
-    """A shell's glob may name a file twice, or name the validation file."""
-    files = {one: as_path(one) for one in inputs if not isinstance(one, HubDataset)}
-    kept = dict.fromkeys(once_each(files.values(), selection), True)
-    once = [one for one in inputs if isinstance(one, HubDataset) or kept.pop(files[one], False)]
-    rest = [one for one in once if isinstance(one, HubDataset) or resolved(files[one]) not in selection.without]
-    if rest and len(rest) < len(once):
-        logger.info("Leaving %d validation file(s) out of --train_file.", len(once) - len(rest))
-    return rest or once
-
-
-def _choose_names(inputs: Sequence[Input], record: Json, taken: set[str]) -> list[str]:
-    """The file's or folder's name without suffixes, and with a number if that is taken. A resume keeps each name."""
-    names = (
-        one.name if isinstance(one, HubDataset) else one.store.url if isinstance(one, RemotePath) else one
-        for one in inputs
-    )
-    paths = [Path(name if is_url(name) else os.path.abspath(os.path.expanduser(name))) for name in names]
-    repeats = collections.defaultdict[Path, Iterator[int]](itertools.count)
-    keys = [digest(str(path), next(repeats[path])) for path in paths]
-    stored = record.get("names", {})
-    known = {key: stored[key] for key in keys if key in stored}
-    taken, numbers = (
-        taken | set(known.values()),
-        collections.defaultdict[str, Iterator[int]](lambda: itertools.count(1)),
-    )
-    for key, path in zip(keys, paths, strict=True):
-        if key not in known:
-            stem = next(part for part in reversed(path.parts) if not re.search(r"[*?]", part))
-            stem = re.sub(r"[^\w-]+", "_", stem.lstrip(".").partition(".")[0]).strip("_") or "corpus"
-            numbered = (stem if number == 1 else f"{stem}_{number}" for number in numbers[stem])
-            taken.add(known.setdefault(key, next(name for name in numbered if name not in taken)))
-    record["names"] = known
-    return [known[key] for key in keys]
-
-
-def _is_tiny(name: Input) -> bool:
-    """Too small to give both training and held-out rows."""
-    return not isinstance(name, HubDataset) and as_path(name).is_file() and as_path(name).stat().st_size < 1000
-
-
-def open_sources(
-    names: Sequence[Input], args: RecipeArguments, selection: Selection, switches: Switches
-) -> list[Source]:
-    def is_tokens(path: AnyPath) -> bool:
-        return holds_tokens(path, selection) or bool(args.dtype and path.is_file() and not format_of(path))
-
-    tokens = [name for name in names if not isinstance(name, HubDataset) and is_tokens(as_path(name))]
-    if tokens and args.max_documents:
-        raise InputError(f"--max_documents caps text, and {tokens[0]} holds tokens. Use --max_tokens instead.")
-    as_tokens, options = set(tokens), ReadOptions.from_flags(args, selection.literal, switches.unescapes_wiki_text)
-    text = [name for name in names if name not in as_tokens]
-    sources: list[Source] = [Documents(text, options, selection)] if text else []
-    return sources + ([TokenFiles(tokens, args.dtype, selection)] if tokens else [])
 
 
 def opened(source: Source) -> Documents | TokenCorpus:
@@ -198,7 +57,7 @@ def as_corpus(
     folder = cache_folder() / "corpora" / f"{preparation.signature}{rules}"
     stored = sum(path.stat().st_size for path in source.files)
     if stored > SCANNED_BYTES and not source.options.max_documents and not preparation.is_in(folder):
-        rate = _TEXT_RATES[importlib.util.find_spec("tokie") is not None] * available_cores()
+        rate = (_TEXT_RATE_WITH_TOKIE if importlib.util.find_spec("tokie") else _TEXT_RATE) * available_cores()
         _warn_of_wait(f"Preparing {source}", TextSource(source).size / rate)
     preparation.write(folder)
     corpus = TokenCorpus(folder)
@@ -231,20 +90,3 @@ def _report_on_the_start(corpus: TokenCorpus, tokenizer: PreTrainedTokenizerBase
         write_json(path, report_from_ids(corpus, tokenizer, _SURVEYED_TOKENS))
 
     return read_json(cached(f"reports/{digest(corpus.fingerprint, vocabulary.fingerprint())}", build))
-
-
-def source_names(source: Source) -> list[str]:
-    return source.names if isinstance(source, Documents) else source.source_names
-
-
-def require_text(sources: Sequence[Source], purpose: str) -> list[Documents]:
-    texts = [source for source in sources if isinstance(source, Documents)]
-    if len(texts) < len(sources):
-        raise InputError(f"Token files have no text to {purpose}. Name their tokenizer with --tokenizer_name.")
-    return texts
-
-
-def _write_built_in(texts: Callable[[], Iterable[str]]) -> Path:
-    content = "".join(json.dumps(text, ensure_ascii=False) + "\n" for text in texts()).encode()
-    name = f"built-in/{hashlib.sha256(content).hexdigest()[:16]}/{texts.__name__}.jsonl"
-    return cached(name, lambda path: path.write_bytes(content))

@@ -14,7 +14,8 @@ from ..text.reading.documents import Document, Documents
 from ..text.reading.records import NamedInput
 from ..text.reading.sample import sample_of
 from ..text.tokenization.vocabulary import Vocabulary
-from .corpora import SCANNED_BYTES, Source
+from .corpora import SCANNED_BYTES
+from .sources import Source
 
 SAMPLE_CHARS, _DRY_RUN_CHARS = 2_000_000, 4_000_000
 _TOKENIZED_CHARS, _PASSAGE_CHARS = 200_000, 2000

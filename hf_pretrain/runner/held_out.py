@@ -1,19 +1,22 @@
 """Choose a run's held-out text, keep it out of training, and say what was found."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from ..arithmetic import ceil_div
 from ..data.corpus.concatenated import ConcatenatedTokens
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.held_out.overlap import seen_tokens
 from ..data.held_out.recovery import find_again, hashes_in
+from ..data.held_out.rows import ChosenRows
 from ..data.held_out.selection import Spans, hold_out
 from ..data.held_out.split import Split, split_corpora
-from ..interfaces import Json
+from ..data.sampling.windows import MemmapDataset
+from ..interfaces import Json, MapDataset
 from ..storage import cached, digest, pack_numbers, read_json, unpack_numbers, write_json
 
 logger = logging.getLogger(__name__)
@@ -108,6 +111,42 @@ def seen_in_training(
         record["seen"] = [key, pack_numbers(np.fromfile(cached(f"overlap/{key}", build), "<i8"))]
     seen = unpack_numbers(record["seen"][1])
     return dict(zip(rows, np.split(seen, np.cumsum([len(own) for own in rows.values()])[:-1]), strict=True))
+
+
+def without_boilerplate(
+    windows: Mapping[str, MemmapDataset],
+    find_seen: Callable[[Mapping[str, Sequence[np.ndarray]]], Mapping[str, np.ndarray]],
+    start: int | None,
+    validation: Container[str],
+    removes: bool,
+    record: Json,
+) -> dict[str, MapDataset]:
+    """Leave out the held-out rows that are mostly in the training data too. A `validation` file is only measured.
+
+    The rows' `start` tokens are not compared, since no corpus stores them.
+    """
+    most = INDEXED_TOKENS // max(len(windows), 4)
+    numbers = {name: np.arange(0, len(one), ceil_div(one.num_tokens, most)) for name, one in windows.items()}
+    rows = {name: _tokens_of(windows[name], own, start) for name, own in numbers.items()}
+    result: dict[str, MapDataset] = dict(windows)
+    record.pop("overlap", None)
+    for name, seen in find_seen(rows).items():
+        lengths = np.array([len(row) for row in rows[name]])
+        keep = 2 * seen <= lengths
+        if name in validation or not removes or not keep.any():
+            keep[:] = True
+        elif keep.sum() < len(windows[name]):
+            result[name] = ChosenRows(windows[name], numbers[name][keep])
+        if not keep.all():
+            message = "Not evaluating on %d of the %d held-out rows of %s: most of their text is also in training."
+            logger.log(logging.INFO if keep.mean() > 0.25 else logging.WARNING, message, (~keep).sum(), len(keep), name)
+        report_overlap(name, seen[keep].sum() / max(lengths[keep].sum(), 1), name in validation, record)
+    return result
+
+
+def _tokens_of(dataset: MemmapDataset, rows: np.ndarray, without: int | None) -> list[np.ndarray]:
+    found = (np.asarray(sample["input_ids"]) for sample in dataset.draw(rows, np.zeros_like(rows), None))
+    return [ids[ids != without] for ids in found] if without is not None else list(found)
 
 
 def report_overlap(name: str, share: float, is_validation: bool, record: Json) -> None:

@@ -46,7 +46,7 @@ from ..training.run import TrainingRun
 from ..training.step_callbacks import StartCallback
 from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
-from .corpora import opened, python_documentation
+from .corpora import opened
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
 from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
@@ -58,6 +58,7 @@ from .settings.flags import parse_flags
 from .settings.hardware import set_threads
 from .settings.resolve import Arguments, Settings
 from .settings.stored import with_settings
+from .sources import python_documentation
 from .starting_model import StartingModel
 from .streams import RecipeData, Streams
 from .tokenizer import choose_tokenizer

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from ..checkpointing.metadata import Switches
+from ..collators.base import Collator
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.held_out.copy_index import HeldOutFilter
 from ..data.held_out.rows import ChosenRows
@@ -24,13 +26,18 @@ from ..data.streaming.eras import EraMaker
 from ..data.streaming.samples import find_held_out, hold_out, identity_of, stored_sample
 from ..data.streaming.sources import ID_BYTES, StreamSource
 from ..data.streaming.stored import bytes_in, open_stored
+from ..data.streaming.text import TextSource
+from ..data.streaming.tokens import TokenSource
 from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import Json
 from ..storage import cache_folder, digest, unpack_numbers
+from ..text.reading.documents import Documents
 from ..text.tokenization.vocabulary import Vocabulary
+from .corpora import as_corpus, check_deduplicated, downloaded
 from .held_out import INDEXED_TOKENS, warn_of_new_split
 from .settings.arguments import RecipeArguments
+from .sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +47,31 @@ _ERA_SIZE, _LEAST_ERA_SIZE, _HELD_OUT_SIZE, _STAND_IN_SIZE = 1 << 26, 1 << 23, 1
 _ERAS_IN_LIMIT = 16  # By their text. Tokens take up to 4 times as much, and 4 eras should fit.
 _SURVEYED_TOKENS = 1 << 20
 _COPIES_TO_WARN = 0.1
+
+
+def as_stream_source(
+    source: Source,
+    in_place: bool,
+    args: RecipeArguments,
+    switches: Switches,
+    collator: Collator,
+    split: str,
+    start: int | None,
+) -> StreamSource:
+    """Unless it is read `in_place`, text is first prepared, and tokens are downloaded."""
+    if isinstance(source, Documents) and in_place:
+        if len(source.files) < len(source.sources):
+            raise InputError(
+                f"{source} cannot be streamed: only `datasets` can read its files. Name them with --train_file "
+                "hf://datasets/OWNER/NAME/..., or run `hf-pretrain prepare` once and stream its corpus."
+            )
+        return TextSource(source)
+    if isinstance(source, Documents):
+        source = as_corpus(source, collator.tokenizer, switches, args.deduplicate).source
+    elif not in_place:
+        check_deduplicated(source, args.deduplicate)
+        source = source if args.dry_run else downloaded(source)
+    return TokenSource(source, collator.vocabulary, start, needs_sentences=split == "sentences")
 
 
 @dataclasses.dataclass

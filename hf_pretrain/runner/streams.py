@@ -11,42 +11,29 @@ from typing import Literal
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ..arithmetic import ceil_div
 from ..checkpointing.metadata import CheckpointMetadata
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.corpus.token_files import TokenFiles
-from ..data.held_out.rows import ChosenRows, HeldOutStream
+from ..data.held_out.rows import HeldOutStream
 from ..data.held_out.selection import Spans
 from ..data.held_out.texts import SEPARATOR, Texts, as_code_points
 from ..data.sampling.stages import Stage
 from ..data.sampling.stream import SampleStream
 from ..data.sampling.windows import MemmapDataset
-from ..data.streaming.sources import StreamSource
-from ..data.streaming.text import TextSource
-from ..data.streaming.tokens import TokenSource
 from ..distributed.topology import Topology
 from ..errors import InputError
 from ..interfaces import Json, MapDataset
 from ..modeling.token_ids import ids_of
 from ..text.characters import code_points
-from ..text.reading.documents import Documents
 from ..text.tokenization.vocabulary import Vocabulary
-from .corpora import (
-    SCANNED_BYTES,
-    Source,
-    as_corpus,
-    check_deduplicated,
-    downloaded,
-    named_sources,
-    opened,
-    source_names,
-)
+from .corpora import SCANNED_BYTES, as_corpus, opened
 from .corpus_size import sampled
-from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training
+from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training, without_boilerplate
 from .settings.arguments import RecipeArguments
-from .streaming import Cut, StreamedCorpora
+from .sources import named_sources, source_names
+from .streaming import Cut, StreamedCorpora, as_stream_source
 
 logger = logging.getLogger(__name__)
 
@@ -195,21 +182,9 @@ class RecipeData:
     def _windows_by_eras(self, collator: Collator, cuts: Mapping[str, Cut], settings: Json) -> Streams:
         args, tokenizer, (_, split, start, _) = self.args, collator.tokenizer, settings["windows"]
 
-        def streamed(source: Source, as_it_is: bool) -> StreamSource:
-            if isinstance(source, Documents) and as_it_is:
-                if len(source.files) < len(source.sources):
-                    raise InputError(
-                        f"{source} cannot be streamed: only `datasets` can read its files. Name them with --train_file "
-                        "hf://datasets/OWNER/NAME/..., or run `hf-pretrain prepare` once and stream its corpus."
-                    )
-                return TextSource(source)
-            if isinstance(source, Documents):
-                source = as_corpus(source, tokenizer, self.switches, args.deduplicate).source
-            elif not as_it_is:
-                check_deduplicated(source, args.deduplicate)
-                source = source if args.dry_run else downloaded(source)
-            return TokenSource(source, collator.vocabulary, start, needs_sentences=split == "sentences")
-
+        streamed = functools.partial(
+            as_stream_source, args=args, switches=self.switches, collator=collator, split=split, start=start
+        )
         sources = {name: streamed(source, bool(args.streaming)) for name, source in self.sources.items()}
         validation = {name: streamed(source, True) for name, source in self.validation.items()}
         corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record.setdefault("eras", {}))
@@ -241,31 +216,16 @@ class RecipeData:
         separator: int | None,
         start: int | None,
     ) -> Mapping[str, MapDataset]:
-        """Leave out the held-out rows that are mostly boilerplate. A validation file is only measured."""
         windows = {name: dataset for name, dataset in windows.items() if len(dataset)}
         if not self.sources or not windows:
             return windows
-        most = INDEXED_TOKENS // max(len(windows), 4)
-        numbers = {name: np.arange(0, len(one), ceil_div(one.num_tokens, most)) for name, one in windows.items()}
-        rows = {
-            name: _tokens_of(windows[name], own, None if start == separator else start) for name, own in numbers.items()
-        }
-        result: dict[str, MapDataset] = dict(windows)
-        self.record.pop("overlap", None)
-        for name, seen in seen_in_training(rows, training, identity, separator, self.record).items():
-            lengths = np.array([len(row) for row in rows[name]])
-            keep = 2 * seen <= lengths
-            if name in self.validation or not self.switches.removes_held_out_copies or not keep.any():
-                keep[:] = True
-            elif keep.sum() < len(windows[name]):
-                result[name] = ChosenRows(windows[name], numbers[name][keep])
-            if not keep.all():
-                message = "Not evaluating on %d of the %d held-out rows of %s: most of their text is also in training."
-                logger.log(
-                    logging.INFO if keep.mean() > 0.25 else logging.WARNING, message, (~keep).sum(), len(keep), name
-                )
-            report_overlap(name, seen[keep].sum() / max(lengths[keep].sum(), 1), name in self.validation, self.record)
-        return result
+        seen = functools.partial(
+            seen_in_training, training=training, identity=identity, separator=separator, record=self.record
+        )
+        ignored = None if start == separator else start
+        return without_boilerplate(
+            windows, seen, ignored, self.validation, self.switches.removes_held_out_copies, self.record
+        )
 
 
 def training_stream(
@@ -298,11 +258,6 @@ def _cut(
 
 def _identity(training: Sequence[tuple[TokenCorpus, Spans]]) -> object:
     return [[corpus.fingerprint, spans] for corpus, spans in training]
-
-
-def _tokens_of(dataset: MemmapDataset, rows: np.ndarray, without: int | None) -> list[np.ndarray]:
-    found = (np.asarray(sample["input_ids"]) for sample in dataset.draw(rows, np.zeros_like(rows), None))
-    return [ids[ids != without] for ids in found] if without is not None else list(found)
 
 
 def _first_characters(texts: Texts, most: int) -> list[np.ndarray]:

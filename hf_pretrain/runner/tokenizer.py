@@ -18,9 +18,9 @@ from ..text.tokenization.pipeline import drop_token_types, for_prompts
 from ..text.tokenization.tokenizers import Kind, load_tokenizer, train_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
-from .corpora import Source, require_text
 from .corpus_size import to_learn_from
 from .settings.arguments import RecipeArguments
+from .sources import Source, require_text
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import pytest
 
 import hf_pretrain as hp
 from hf_pretrain.cli import main
-from hf_pretrain.runner.corpora import _choose_names
+from hf_pretrain.runner.sources import _choose_names
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.files import Selection
 from hf_pretrain.text.reading.records import ReadOptions

@@ -15,11 +15,11 @@ from ...interfaces import Json
 from ...modeling.facts import table_roles
 from ...text.tokenization.vocabulary import Vocabulary
 from ...training.plan import DataSize
-from ..corpora import Source
 from ..corpus_size import estimate_tokens
 from ..settings.arguments import RecipeArguments
 from ..settings.resolve import Arguments, Settings
 from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, rule_values
+from ..sources import Source
 from ..streams import training_stream
 from .machines import machine_for
 from .step import StepModel
