@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _BLOCK = 1 << 18  # Smaller reads fetch whole blocks, so that a header or a footer is fetched once.
 _BUFFER = (1 << 20) + (1 << 16)  # A range of lines, and the rest of its last line.
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]+://")
+_SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@:]*@|https?://([^/]*@|.*\?)")  # Not a revision, as in repo@main.
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "xet_hash", "Content-MD5", "mtime", "Last-Modified", "created")
 
 
@@ -199,11 +200,13 @@ def as_path(name: PathLike | RemotePath, hub_token: str | None = None, pinned: b
         return name
     if not is_url(name):
         return Path(name).expanduser()
-    if re.search(r"://[^/]*:[^/]*@|https?://.*\?", url := str(name)):
+    if _SECRET.search(url := str(name)):
         raise InputError(
             f"A {url.partition(':')[0]} URL has a password or a query in it, which would end up in the log. Give the "
             "bare URL, and put the keys in the environment or in fsspec's config."
         )
+    if re.match(r"https?://.*(\*|/$)", url):
+        raise InputError(f"Cannot list {url}: HTTP has no folders. Name each file.")
     store = Store(url, hub_token)
     try:
         fs, path = _connect(store, os.getpid())

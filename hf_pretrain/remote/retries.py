@@ -93,4 +93,5 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _reason(error: BaseException) -> str:
     """Without the queries and passwords of URLs."""
-    return re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", first_line(error))
+    reason, status = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", first_line(error)), _status(error)
+    return f"status {status}: {reason}" if status and status >= 400 else reason

@@ -79,11 +79,11 @@ def choose_splits(
 
 
 def warn_of_new_split(name: str, record: Json) -> None:
-    """For a corpus that a run has trained on. The card gets it from the corpus's `record`."""
+    """For a run that has trained already. The card gets it from the corpus's `record`."""
     record["may_be_trained_on"] = True
     logger.warning(
-        "%s has none of the documents that it held out before, so others are held out. If the run has trained on "
-        "those, its results will look better than they are. A --validation_file avoids that.",
+        "%s holds out new documents, since no earlier ones were found in it. If the run has trained on those, in any "
+        "corpus, its results will look better than they are. A --validation_file avoids that.",
         name,
     )
 

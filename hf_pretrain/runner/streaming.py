@@ -96,7 +96,9 @@ class StreamedCorpora:
         most = min(most, self.args.cache_bytes // _ERAS_IN_LIMIT // len(shares))
         folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
         evaluated = max(_HELD_OUT_SIZE, ID_BYTES * self.args.max_eval_samples * self.args.max_length)
-        folders |= {name: hold_out(one, self.tokenizer, min(most, evaluated))[0] for name, one in validation.items()}
+        sizes = self.record.setdefault("validation_sizes", {})  # They decide what is kept out of training.
+        for name, one in validation.items():
+            folders[name] = hold_out(one, self.tokenizer, sizes.setdefault(name, min(most, evaluated)))[0]
         self._samples += filter(None, folders.values())
         names = {name: source.name for name, source in {**self.sources, **validation}.items()}
         opened = {name: open_stored(folder, names[name]) for name, folder in folders.items() if folder}
@@ -105,7 +107,7 @@ class StreamedCorpora:
 
     def datasets(self, cuts: Mapping[str, Cut], windows: Json) -> list[EraDataset]:
         """`windows` says how the `cuts` cut. Call `held_out` first."""
-        args, hashes = self.args, [unpack_numbers(own["held_out"]["documents"]) for own in self._with_held_out()]
+        args, hashes = self.args, self._ever_held_out()
         held_out = HeldOutFilter(list(self._held_out.values()), hashes, Vocabulary.of(self.tokenizer).separator)
         self._check("The text that is evaluated on", "filter", digest(held_out.hashes.tolist()))
         seed = args.seed if args.data_seed is None else args.data_seed
@@ -129,19 +131,21 @@ class StreamedCorpora:
             dataset.set_size(*own["size"][1:])
         return datasets
 
-    def _with_held_out(self) -> list[Json]:
-        """Also the corpora that the run no longer has: they may come back."""
-        return [own for own in self.record["corpora"].values() if "held_out" in own]
+    def _ever_held_out(self) -> list[np.ndarray]:
+        """The documents' hashes. Also of a corpus that has gone, and of those that an edit has moved out of reach."""
+        packed = [own["held_out"]["documents"] for own in self.record["corpora"].values() if "held_out" in own]
+        return list(map(unpack_numbers, packed + self.record.get("lost", [])))
 
     def _pinned(self, name: str, source: StreamSource) -> Json:
         known, pins = self.record.setdefault("corpora", {}), source.pins
         packed = base64.b64encode(zlib.compress(json.dumps(pins).encode())).decode()
-        renamed = (key for key in known.keys() - self.sources.keys() if _unpacked(known[key]["files"]) == pins)
+        gone = sorted(known.keys() - self.sources.keys())
+        renamed = (key for key in gone if not _changes(_unpacked(known[key]["files"]), pins))
         if name not in known and (earlier := next(renamed, None)):
             known[name] = known.pop(earlier)
         size = max(_ERA_SIZE // len(self.sources), _LEAST_ERA_SIZE)
         size = min(size, self.args.cache_bytes // _ERAS_IN_LIMIT // len(self.sources))
-        own = known.setdefault(name, {"files": packed, "era_size": size, "is_new": True})
+        own = known.setdefault(name, {"files": packed, "era_size": size})
         if changes := _changes(_unpacked(own["files"]), pins):
             self._refuse(f"{source.name} ({changes})")
         own["files"] = packed
@@ -162,14 +166,18 @@ class StreamedCorpora:
 
     def _hold_out(self, name: str, share: float, most: int) -> Path | None:
         own, source = self._own[name], self.sources[name]
-        is_new = own.pop("is_new", False)
-        if "held_out" in own:
-            folder = find_held_out(source, self.tokenizer, own["held_out"])
-            if open_stored(folder, source.name) is not None or not share:
-                return folder
+        gone = [one for key, one in self.record["corpora"].items() if key not in self.sources]
+        for earlier in [own] if "held_out" in own else gone * bool(share):  # It may be one of those, edited.
+            if "held_out" in earlier:
+                folder = find_held_out(source, self.tokenizer, earlier["held_out"])
+                if open_stored(folder, source.name) is not None or not share:
+                    own |= {key: earlier[key] for key in ("held_out", "may_be_trained_on") if key in earlier}
+                    return folder
         if not share:
             return None
-        if not is_new:
+        if "held_out" in own:
+            self.record.setdefault("lost", []).append(own["held_out"]["documents"])
+        if "filter" in self.record:  # The run has trained. Only a scan could tell whether on this text.
             warn_of_new_split(name, own)
         folder, own["held_out"] = hold_out(source, self.tokenizer, max(min(round(share * source.size), most), 1))
         return folder
@@ -202,6 +210,8 @@ def _unpacked(packed: str) -> dict[str, str]:
 
 
 def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    if len(before) == len(now) == 1:  # Its name does not matter.
+        before = dict(zip(now, before.values(), strict=True))
     kinds = {
         "changed": [name for name in now if before.get(name, now[name]) != now[name]],
         "new": [name for name in now if name not in before],

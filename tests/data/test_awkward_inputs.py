@@ -158,3 +158,17 @@ def test_more_files_than_descriptors_stay_mapped(tmp_path):
         assert [row["input_ids"][0] for row in windows] == list(range(5, 305))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_long_preparation_is_announced_with_its_time(saved_tokenizer, tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", texts := distinct_documents(100))
+    rate = sum(len(text.encode()) for text in texts) / (2 * 3600)
+    values = {"SCANNED_BYTES": 0, "_TEXT_RATE": rate, "_TEXT_RATE_WITH_TOKIE": rate, "available_cores": lambda: 1}
+    for name, value in values.items():
+        monkeypatch.setattr(f"hf_pretrain.runner.corpora.{name}", value)
+    for run, warns in [("first", True), ("cached", False)]:
+        assert (
+            run_recipe("causal_lm", flags(path, tmp_path / run, f"--tokenizer_name {saved_tokenizer} --max_steps 1"))
+            == 0
+        )
+        assert ("will take about 2.0 hours. With --streaming" in (tmp_path / run / "train.log").read_text()) == warns

@@ -179,4 +179,28 @@ def test_the_card_gives_no_overlap_once_the_held_out_text_is_gone(saved_tokenize
     write_jsonl(path, ["你" + text for text in TEXTS])
     assert run_recipe("causal_lm", [*words, "--max_steps", 2, "--accept_data_change"]) == 0
     assert "| a | unknown |" in (tmp_path / "run/README.md").read_text()
-    assert "none of the documents that it held out" in (tmp_path / "run/train.log").read_text()
+    assert "a holds out new documents" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_streamed_corpus_keeps_its_held_out_text_under_a_new_name(saved_tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:200])
+    given = write_jsonl(tmp_path / "given.jsonl", distinct_documents(400, 7))  # More than the first limit takes of it.
+    more = f"--tokenizer_name {saved_tokenizer} --streaming --validation_file {given} --cache_limit 1MB"
+    assert run_recipe("causal_lm", flags(path, tmp_path / "run", f"{more} --max_steps 1")) == 0
+    before, _ = resumed_streams(tmp_path, "")
+    more = f"{more} --max_steps 2 --cache_limit 9MB"  # Neither that nor the name is a change of the data.
+    assert run_recipe("causal_lm", flags(path.rename(tmp_path / "b.jsonl"), tmp_path / "run", more)) == 0
+    longer = write_jsonl(tmp_path / "c.jsonl", TEXTS[:300])
+    assert resumed_streams(tmp_path, f"--train_file {longer}")[0] == before
+
+    more += f" --train_file {tmp_path}/b.jsonl {longer} --max_steps 3 --accept_data_change"
+    assert run_recipe("causal_lm", flags(path, tmp_path / "run", more)) == 0
+    assert re.search(r"\| b \| 0.0% \|\n\| c \| unknown \|", (tmp_path / "run/README.md").read_text())
+
+
+@pytest.mark.parametrize("limit", ["2MB", "20GB"])
+def test_a_streamed_file_with_no_separators_loses_only_the_held_out_passages(limit, saved_tokenizer, tmp_path):
+    np.save(tmp_path / "a.npy", ids := np.random.default_rng(0).integers(10, len(TOKENIZER), 120_000, "uint16"))
+    words = f"--train_file {tmp_path}/a.npy --tokenizer_name {saved_tokenizer} --streaming --cache_limit {limit}"
+    train, held_out = streams(tmp_path, f"{words} --max_length 64")
+    assert 0.9 * len(ids) < train.datasets[0].num_tokens < len(ids) and np.mean(seen_shares(train, held_out)) < 0.01

@@ -42,7 +42,7 @@ class Server:
     def start(self):
         words = (
             "weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -volume.max=40 "
-            "-master.volumeSizeLimitMB=1024 -s3 -s3.config=s3.json -s3.port.iceberg=0 "
+            "-master.volumeSizeLimitMB=256 -s3 -s3.config=s3.json -s3.port.iceberg=0 "
             "-filer.localSocket=f.sock -s3.localSocket=s.sock"
         )
         with (self.folder / "log").open("a") as log:

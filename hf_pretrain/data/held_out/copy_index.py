@@ -17,6 +17,7 @@ _EXCERPT_SHARE = 1 / 2  # Of the other document's n-grams.
 _MAX_OWNERS = 8  # An n-gram in more held-out documents than this is boilerplate, and is ignored.
 LONGEST_COPY = 4  # A document this many times longer only quotes the held-out one.
 _STOCK_PHRASE = 20  # In n-grams. Any text may quote a document that has fewer.
+_LONGEST_DROPPED = 1 << 15  # In tokens, for a quote in it.
 
 
 class CopyIndex:
@@ -47,6 +48,15 @@ class CopyIndex:
         is_copy = (shared >= _COPY_SHARE * self.weights[owners]) | (shared >= _EXCERPT_SHARE * ngram_counts[rows])
         return rows[is_copy], owners[is_copy]
 
+    def quoted(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """For each token, whether it is in a passage, longer than a phrase, that the indexed documents have too."""
+        positions, _ = self._ngrams.find(ngram_hashes(tokens, offsets, _NGRAM, self._separator))
+        ahead, depth = positions[_STOCK_PHRASE - 1 :], np.zeros(len(tokens) + _NGRAM, np.int32)
+        starts = positions[: len(ahead)][ahead - positions[: len(ahead)] < _STOCK_PHRASE]
+        depth[starts] += 1
+        depth[starts + _STOCK_PHRASE + _NGRAM - 1] -= 1
+        return depth.cumsum()[: len(tokens)] > 0
+
 
 class HeldOutFilter:
     """For data that is checked as it is read. `hashes` are of more documents, whose exact copies must stay out too."""
@@ -55,17 +65,28 @@ class HeldOutFilter:
         read = [Blocks(corpus, None).read(0, corpus.num_tokens) for corpus in corpora]
         tokens = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in read)])
         offsets = offsets_of([size for _, own in read for size in np.diff(own).tolist()])
-        self._index = CopyIndex(tokens, offsets, separator)
+        self._index, self._separator = CopyIndex(tokens, offsets, separator), separator
         self.hashes = np.unique(np.concatenate([document_hashes(tokens, offsets), *hashes]))
 
-    def matches(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """For each document, whether it is held out, copies one that is, or quotes more than a phrase of it."""
-        found = np.isin(document_hashes(tokens, offsets), self.hashes)
-        if len(found):
-            rows, owners = self._index.copies(tokens.astype(np.int64), offsets)
-            is_quote = np.diff(offsets)[rows] > LONGEST_COPY * self._index.sizes[owners]
-            found[rows[~is_quote | (self._index.weights[owners] >= _STOCK_PHRASE)]] = True
-        return found
+    def divide(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """New offsets, and whether each document must stay out of training.
+
+        It must if it is held out, copies one that is, or quotes more than a phrase of it. But a long document, or a
+        piece of one, is cut around the quotes: in a file with no separators, it may be much of the corpus.
+        """
+        sizes, found = np.diff(offsets), np.isin(document_hashes(tokens, offsets), self.hashes)
+        if not len(found):
+            return offsets, found
+        tokens = tokens.astype(np.int64)
+        can_cut = (sizes > _LONGEST_DROPPED) | (tokens[offsets[1:] - 1] != self._separator)
+        rows, owners = self._index.copies(tokens, offsets)
+        is_quote = sizes[rows] > LONGEST_COPY * self._index.sizes[owners]
+        found[rows[~is_quote | (~can_cut[rows] & (self._index.weights[owners] >= _STOCK_PHRASE))]] = True
+        if not can_cut.any():
+            return offsets, found
+        is_out = np.repeat(found, sizes) | (np.repeat(can_cut, sizes) & self._index.quoted(tokens, offsets))
+        offsets = np.union1d(offsets, np.flatnonzero(np.diff(is_out)) + 1)
+        return offsets, is_out[offsets[:-1]]
 
 
 def document_hashes(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:

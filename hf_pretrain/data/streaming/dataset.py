@@ -64,7 +64,7 @@ class EraDataset:
         return np.array(self._visit(indices, lambda windows, rows, shifts, _: [*windows.lengths(rows, shifts, keys)]))
 
     def fingerprint(self) -> Json:
-        return {"text": digest(self._maker.source.pins, self._maker.source.settings)} | self._windows
+        return {"text": digest(list(self._maker.source.pins.values()), self._maker.source.settings)} | self._windows
 
     def first_era(self) -> tuple[Era, MemmapDataset]:
         """The first that has rows."""

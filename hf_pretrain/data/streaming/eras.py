@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ...arithmetic import ceil_div
 from ...errors import InputError
 from ...rng import make_key
 from ...storage import digest
 from ...text.reading.documents import Document
+from ...text.segmentation.boundaries import DOCUMENT
 from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.token_corpus import TokenCorpus
 from ..held_out.copy_index import HeldOutFilter
@@ -101,7 +104,7 @@ class EraMaker:
     def order(self) -> str:
         """An `EraStart` keeps its meaning while this stays the same."""
         source = self.source
-        return digest(list(source.names.values()), list(source.sizes.values()), source.settings, self.size, self.seed)
+        return digest(list(source.sizes.values()), source.settings, self.size, self.seed)
 
     def make(self, start: EraStart) -> tuple[Tokenized, Era]:
         """The era's `rows`, and so the `first` of the next, are left for `counted`."""
@@ -172,7 +175,9 @@ class EraMaker:
         def run(number: int) -> tuple[Tokenized, Counts]:
             batch = encode(batches[number], own := Counts())
             batch = only(batch, batch.lengths > 0)
-            is_held_out = self.held_out.matches(batch.tokens, offsets_of(batch.lengths))
+            offsets, is_held_out = self.held_out.divide(batch.tokens, offsets_of(batch.lengths))
+            batch.levels[offsets[:-1]] = DOCUMENT
+            batch = batch._replace(lengths=np.diff(offsets), sizes=np.diff(offsets))
             return only(batch, ~is_held_out), own + Counts(held_out=int(batch.lengths[is_held_out].sum()))
 
         workers = min(available_cores(), _MOST_WORKERS) if len(batches) > _FEW_BATCHES else 1

@@ -58,9 +58,10 @@ def find_held_out(source: StreamSource, tokenizer: "PreTrainedTokenizerBase", re
 
     def read(place: tuple[str, str, int, int | None, int]) -> list[Document]:
         first, last, start, stop, count = place
-        if first not in numbers or start > source.sizes[paths[numbers[first]]]:
+        number = numbers.get(first, 0 if len(paths) == 1 else None)  # A single file may have a new name.
+        if number is None or start > source.sizes[paths[number]]:
             return []
-        files = paths[numbers[first] : max(numbers.get(last, 0), numbers[first]) + 1]
+        files = paths[number : max(numbers.get(last, 0), number) + 1]
         return list(itertools.islice(source.read(Stretch(tuple(files), start, stop), Counts()), count + further))
 
     def build(folder: Path) -> None:

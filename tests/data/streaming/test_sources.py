@@ -219,3 +219,12 @@ def test_copies_and_quotes_of_held_out_text_are_left_out_but_not_a_stock_phrase(
     copies = [held[0], held[1][:40] + "你" + held[1][41:], "".join([*TEXTS[:9], held[2]]), phrase]
     path = write_jsonl(tmp_path / "a.jsonl", [*copies, *(kept := ["".join(TEXTS[:3]), *TEXTS[3:]])])
     assert streamed(text_source(path), held_out=[corpus]) == prepared([kept], tmp_path / "kept")
+
+
+@pytest.mark.parametrize(
+    "url", ["http://secret@127.0.0.1:9/a.txt", "s3://key:se/cret@bucket/a", "http://127.0.0.1:9/d/"]
+)
+def test_a_url_with_a_key_or_of_an_http_folder_is_refused_before_any_request(url):
+    with pytest.raises(hp.InputError, match=r"has a password|no folders") as error:
+        as_path(url)
+    assert "cret" not in str(error.value)
