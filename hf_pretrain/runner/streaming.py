@@ -194,9 +194,9 @@ class StreamedCorpora:
         tokens, left_out = era.counts["tokens"], era.counts.get("held_out", 0)
         share = left_out / (tokens + left_out)
         level = logging.WARNING if share > self.args.validation_share + _COPIES_TO_WARN else logging.INFO
-        logger.log(
-            level, "Not training on %.1f%% of the first era of %s: held-out text, and its copies.", 100 * share, name
-        )
+        if left_out:
+            message = "Not training on %.1f%% of the first era of %s: held-out text, and its copies."
+            logger.log(level, message, 100 * share, name)
         if era.counts.get("unknown_tokens", 0) >= 0.005 * tokens:
             message = "%.1f%% of the tokens of %s are the unknown token. Use a tokenizer that suits the text."
             logger.warning(message, 100 * era.counts["unknown_tokens"] / (tokens + left_out), name)

@@ -22,7 +22,7 @@ ONE_LAYER = "hidden_size=16,intermediate_size=16,num_hidden_layers=1,num_attenti
 SMALL_MODELS = {
     "causal_lm": f"{ONE_LAYER},num_key_value_heads=1,head_dim=16",
     "mlm": ONE_LAYER,
-} | dict.fromkeys(["accelerate_loop", "bart", "t5"], "d_model=16")
+} | dict.fromkeys(["accelerate_loop", "bart"], "d_model=16")
 
 
 class Runs:

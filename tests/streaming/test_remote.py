@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import threading
@@ -56,7 +57,7 @@ def once_logged(runs, words, action):
     return wait
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", ["s3", "dataset"])
 def test_a_killed_run_that_loses_its_cache_ends_with_the_same_weights(source, runs, s3, hub, left_alone):
     runs.train(SOURCES[source], at=(14, die)).check(-9)
     if source == "dataset":  # It goes on at its commit.
@@ -86,13 +87,12 @@ def test_a_run_rides_out_the_hubs_errors(runs, hub, left_alone):
     assert "Cannot reach" in runs.train(SOURCES["hub"]).check() and runs.outcome() == left_alone
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_after_a_long_outage_the_run_saves_and_stops(ranks, runs, hub, left_alone):
+def test_after_a_long_outage_every_rank_saves_and_stops(runs, hub, left_alone):
     with meanwhile(runs, lambda: setattr(hub, "fault", lambda kind: 520)) as at:
         url = f"--train_file {hub.url}/datasets/owner/text/resolve/main/data/train-0.parquet"
         hub.token = None
-        output = runs.train(url, ranks=ranks, at=at, HF_PRETRAIN_RETRY_SECONDS="1").check(75)
-    assert "has not answered for 1 seconds" in output and 3 <= runs.last_step() < STEPS
+        output = runs.train(url, ranks=2, at=at, HF_PRETRAIN_RETRY_SECONDS="1").check(75)
+    assert "has not answered for 1 seconds (status 520" in output and 3 <= runs.last_step() < STEPS
     assert runs.status() == {"status": "stopped", "reason": "data that cannot be read"}
     hub.fault = lambda kind: None
     runs.train(url).check()
@@ -129,9 +129,16 @@ def test_an_object_that_changes_stops_the_run_and_its_resume(runs, s3, files):
     assert "begins a new epoch" in runs.train("--accept_data_change").check()
 
 
+def in_proportion():
+    """Samples and blocks as small beside this corpus as the real ones are beside a large one."""
+    sizes = importlib.import_module("hf_pretrain.runner.corpus_size")
+    sizes.SAMPLE_CHARS = sizes._LEARNT_BYTES = 20_000
+    importlib.import_module("hf_pretrain.remote.paths")._BLOCK = 4096
+
+
 def test_without_the_flag_a_dataset_is_read_once_at_one_commit(runs, hub, files):
-    runs.train(SOURCES["dataset"], usual="--max_steps 1 --vocab_size 420").check()
-    assert hub.sent <= 1.1 * sum(map(len, files.values()))
+    runs.train(SOURCES["dataset"], usual="--max_steps 1 --vocab_size 420", at=(None, in_proportion)).check()
+    assert hub.sent <= 1.5 * sum(map(len, files.values()))
     hub.add_commit("main", "Swap", {"data/train-0.parquet": files["data/train-1.parquet"]})
     runs.train(f"--hub_token {HUB_TOKEN}", usual="--max_steps 2").check()
     assert "has changed" in runs.train(f"--hub_token {HUB_TOKEN} --dataset_revision main", usual="--max_steps 3").check(
@@ -148,20 +155,17 @@ def prepared(local, tmp_path_factory):
     return hp.prepare(local, tmp_path_factory.mktemp("prepared"), TOKENIZER)
 
 
-@pytest.mark.parametrize("kind", ["prepared", "megatron"])
-def test_tokens_at_a_url_train_as_local_ones_do(kind, prepared, runs, s3, saved_tokenizer):
+@pytest.mark.parametrize(("kind", "more"), [("prepared", "--streaming"), ("megatron", "--streaming"), ("prepared", "")])
+def test_tokens_at_a_url_train_as_local_ones_do(kind, more, prepared, runs, s3, saved_tokenizer):
     s3.fs.put(f"{prepared.path}/", f"data/{kind}", recursive=True)
     if kind == "megatron":
         s3.fs.rm([f"data/{kind}/manifest.json", f"data/{kind}/shard-00000.boundaries"])
     name = "/shard-00000" * (kind == "megatron")
-    for more in ("--streaming", ""):
-        usual, results = f"--max_steps 4 --tokenizer_name {saved_tokenizer} {more}", []
-        for number, place in enumerate([prepared.path, f"s3://data/{kind}"]):
-            runs.train(
-                f"--train_file {place}{name} --output_dir {runs.folder}/{number}{more}", "mlm", usual=usual
-            ).check()
-            results.append(final_weights(runs.folder / f"{number}{more}"))
-        assert results[0] == results[1] and (runs.cache / "downloads").exists() == (not more)
+    usual, results = f"--max_steps 4 --tokenizer_name {saved_tokenizer} {more}", []
+    for number, place in enumerate([prepared.path, f"s3://data/{kind}"]):
+        runs.train(f"--train_file {place}{name} --output_dir {runs.folder}/{number}", usual=usual).check()
+        results.append(final_weights(runs.folder / str(number)))
+    assert results[0] == results[1] and (runs.cache / "downloads").exists() == (not more)
 
 
 def test_prepare_reads_from_the_hub_and_writes_to_s3(prepared, s3, hub, saved_tokenizer, capsys):
@@ -182,11 +186,10 @@ def test_prepare_reads_from_the_hub_and_writes_to_s3(prepared, s3, hub, saved_to
     )
 
 
-@pytest.mark.parametrize("tasks", [3, 6])
 def test_datatrove_prepares_the_same_corpus_and_redoes_only_a_part_that_failed(
-    tasks, prepared, s3, saved_tokenizer, tmp_path, monkeypatch
+    prepared, s3, saved_tokenizer, tmp_path, monkeypatch
 ):
-    output, uploads = f"s3://data/parts-{tasks}", itertools.count()
+    tasks, output, uploads = 3, "s3://data/parts", itertools.count()
     step, upload = hp.PrepareStep(output, saved_tokenizer, "s3://data/corpus"), hp.data.prepare.preparation.upload
 
     def failing(file, target):

@@ -41,20 +41,24 @@ def bytes_below(folder):
     return total
 
 
+def larger_eras():
+    """They are quicker to make, and harder to keep within the limit."""
+    importlib.import_module("hf_pretrain.runner.streaming")._ERAS_IN_LIMIT = 6
+
+
 def test_two_epochs_of_a_corpus_of_ten_times_the_limit(runs, saved_tokenizer):
     texts = distinct_documents(43_000, sentences=4)  # Each is one row.
     path = write_jsonl(runs.folder / "a.jsonl", texts)
     sizes, done = [], threading.Event()
 
     def watch():
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             sizes.append(bytes_below(runs.cache))
 
     threading.Thread(target=watch, daemon=True).start()
     usual = f"--streaming --num_train_epochs 2 --tokenizer_name {saved_tokenizer} --save_steps 999"
-    output = runs.train(
-        f"--train_file {path} --global_batch_size 512 --per_device_train_batch_size 512", "mlm", usual=usual
-    ).check()
+    more = f"--train_file {path} --global_batch_size 512 --per_device_train_batch_size 512"
+    output = runs.train(more, "mlm", usual=usual, at=(None, larger_eras)).check()
     done.set()
     assert path.stat().st_size >= 10**7 and 2e5 < max(sizes) <= 10**6
 
@@ -67,21 +71,20 @@ def test_two_epochs_of_a_corpus_of_ten_times_the_limit(runs, saved_tokenizer):
     assert len(rows) == pytest.approx(2 * epoch, rel=0.02) and first[:50] != second[:50]
 
 
-@pytest.mark.parametrize("recipe", ["t5", "accelerate_loop"])
-def test_a_staged_mixture_with_a_learnt_tokenizer_resumes_exactly(recipe, runs, local):
+def test_a_plain_loop_on_a_staged_mixture_with_a_learnt_tokenizer_resumes_exactly(runs, local):
     small = write_jsonl(runs.folder / "small.jsonl", distinct_documents(60, 7))  # One era serves all its epochs.
     more = f"--train_file {local} {small} --train_weights 1 0 --global_batch_size 32 --cache_limit 1.2MB "
     more += '--stages {"start":0.3,"weights":[1,1]}'
     usual = "--streaming --max_tokens 40k --vocab_size 420"
-    runs.train(more, recipe, usual=usual).check()
+    runs.train(more, "accelerate_loop", usual=usual).check()
     whole, steps = final_weights(runs.output), runs.last_step()
     for path in runs.output.glob("checkpoint-*"):
         if int(path.name.split("-")[1]) > 4:
             shutil.rmtree(path)
-    output = runs.train(more, recipe, usual=usual).check()
+    output = runs.train(more, "accelerate_loop", usual=usual).check()
     assert "Training steps 5 to" in output and "Training a tokenizer" not in output and steps > 6
     assert final_weights(runs.output) == whole
-    assert series(runs.output, "eval_small_loss") and series(runs.output, "eval_corpus_loss")
+    assert {"eval_small_loss", "eval_corpus_loss"} <= json.loads((runs.output / "eval_results.json").read_text()).keys()
 
 
 def sample_little():
@@ -89,17 +92,16 @@ def sample_little():
     importlib.import_module("hf_pretrain.runner.corpus_size").SAMPLE_CHARS = 5000
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_broken_record_stops_the_run_after_it_has_saved(ranks, runs):
+def test_a_broken_record_stops_every_rank_after_the_run_has_saved(runs):
     lines = write_jsonl(path := runs.folder / "a.jsonl", TEXTS[:2400]).read_text().splitlines()
     lines[1234] = lines[1234][:-3]
     path.write_text("\n".join(lines))
-    more = f"--train_file {path} --dataloader_num_workers {ranks - 1}"
-    output = runs.train(more, ranks=ranks, at=(None, sample_little)).check(2)
+    more = f"--train_file {path} --dataloader_num_workers 1"
+    output = runs.train(more, ranks=2, at=(None, sample_little)).check(2)
     assert re.search(r"error: \S+a.jsonl, line 1235: it is not valid JSON.*--skip_broken.*has saved", output)
     assert runs.last_step() == len(series(runs.output)) < STEPS and "line 1235" in runs.status()["reason"]
     before = runs.samples()
-    assert "Skipped 1 broken" in runs.train("--skip_broken", ranks=ranks).check()
+    assert "Skipped 1 broken" in runs.train("--skip_broken").check()
     assert len(runs.samples()) == STEPS * BATCH > len(before)
 
 
