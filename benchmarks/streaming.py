@@ -73,6 +73,7 @@ def seconds_to_a_step(corpus: str, flags: str, tokenizer: str, folder: Path) -> 
     with contextlib.suppress(SystemExit):
         importlib.import_module(RECIPE).main()
     assert (folder / f"run/checkpoint-{steps + 1}").exists()
+    print(f"{corpus} {flags}: step {steps + 1} after {time.perf_counter() - start:.1f} s", file=sys.stderr)
     return time.perf_counter() - start
 
 
@@ -140,9 +141,12 @@ def run(bench: Bench) -> None:
 
 def _time_to_a_step(root: Path, measure: Callable[..., list[float]]) -> None:
     def row(name: str, corpus: str, flags: str, rounds: int) -> list[str]:
-        turns = [[measure(seconds_to_a_step, f"{corpus}-{n}", flags, times=2) for n in FILES] for _ in range(rounds)]
-        pairs = np.median(turns, axis=0).T
-        return [name, *(cell for a, b in pairs for cell in (f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"))]
+        sizes = FILES[:1] if "false" in flags and "text" in Path(corpus).name else FILES  # The larger takes too long.
+        turns = [[measure(seconds_to_a_step, f"{corpus}-{n}", flags, times=2) for n in sizes] for _ in range(rounds)]
+        cells = [name]
+        for small, *large in np.median(turns, axis=0).T:
+            cells += [f"{small:.1f}", *([f"{large[0]:.1f}", f"{large[0] / small:.2f}"] if large else ["Not run", ""])]
+        return cells
 
     kinds, places = {"Parquet": "text", "Token file": "tokens"}, {"disk": str(root), "S3": "s3://data"}
     jobs = [(f"{a}, {b}", f"{places[b]}/{kinds[a]}", "--streaming", ROUNDS) for a in kinds for b in places]

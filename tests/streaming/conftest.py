@@ -31,7 +31,9 @@ def files():
     """A Parquet corpus in four files."""
 
     def parquet(texts):
-        pyarrow.parquet.write_table(pa.table({"text": texts}), out := io.BytesIO(), row_group_size=10)
+        pyarrow.parquet.write_table(
+            pa.table({"text": texts}), out := io.BytesIO(), row_group_size=10, write_statistics=False
+        )
         return out.getvalue()
 
     return {f"data/train-{number}.parquet": parquet(TEXTS[number::4]) for number in range(4)}
