@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..checkpointing.metadata import Switches
 from ..collators.base import Collator
+from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.held_out.copy_index import HeldOutFilter
 from ..data.held_out.rows import ChosenRows
@@ -65,7 +66,7 @@ def as_stream_source(
                 f"{source} cannot be streamed: only `datasets` can read its files. Name them with --train_file "
                 "hf://datasets/OWNER/NAME/..., or run `hf-pretrain prepare` once and stream its corpus."
             )
-        return TextSource(source)
+        return TextSource(source, segments=split == "sentences" or not isinstance(collator, DataCollatorForCausalLM))
     if isinstance(source, Documents):
         source = as_corpus(source, collator.tokenizer, switches, args.deduplicate).source
     elif not in_place:

@@ -22,8 +22,9 @@ _shared: "weakref.WeakKeyDictionary[Vocabulary, Encoder]" = weakref.WeakKeyDicti
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, segments: bool = True) -> None:
+        """Unless it `segments`, the levels of a text are all 0. Finding words takes most of the time."""
+        self.vocabulary, self._segments = vocabulary, segments
         self.find_boundaries = BoundaryFinder(vocabulary)
         self._tokie: Tokie | None = None
         self._has_tried_tokie = False
@@ -38,7 +39,8 @@ class Encoder:
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The texts' ids in one array, the offsets of the texts, and each token's boundary level."""
         tokens, offsets = self._ids(texts)
-        return tokens, offsets, self.find_boundaries(tokens, offsets, texts)
+        levels = self.find_boundaries(tokens, offsets, texts) if self._segments else np.zeros(len(tokens), np.uint8)
+        return tokens, offsets, levels
 
     def compact(self, texts: Sequence[str], dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The same, with ids of `dtype`, and with long texts tokenized in pieces."""

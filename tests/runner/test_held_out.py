@@ -204,3 +204,12 @@ def test_a_streamed_file_with_no_separators_loses_only_the_held_out_passages(lim
     words = f"--train_file {tmp_path}/a.npy --tokenizer_name {saved_tokenizer} --streaming --cache_limit {limit}"
     train, held_out = streams(tmp_path, f"{words} --max_length 64")
     assert 0.9 * len(ids) < train.datasets[0].num_tokens < len(ids) and np.mean(seen_shares(train, held_out)) < 0.01
+
+
+def test_streamed_causal_rows_know_their_documents_without_words(saved_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.delattr("hf_pretrain.text.segmentation.boundaries.BoundaryFinder.__call__")
+    words = f"--train_file {write_jsonl(tmp_path / 'a.jsonl', TEXTS)} --tokenizer_name {saved_tokenizer} --streaming"
+    rows = streams(tmp_path, f"{words} --max_length 512")[0].__getitems__([0])
+    batch = hp.DataCollatorForCausalLM(TOKENIZER, 512, isolate_documents=True)(rows)
+    after_ends = batch["position_ids"][0, 1:][batch["input_ids"][0, :-1] == TOKENIZER.sep_token_id]
+    assert len(after_ends) and not after_ends.any()

@@ -9,7 +9,7 @@ import xxhash
 from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.concatenated import Blocks
 from ..corpus.token_corpus import TokenCorpus
-from .ngrams import NONE, NgramSet, ngram_hashes
+from .ngrams import NONE, NgramSet, distinct, ngram_hashes
 
 _NGRAM = 10
 _COPY_SHARE = 1 / 3  # Of a held-out document's n-grams. One edit in twelve tokens leaves that many intact.
@@ -28,7 +28,7 @@ class CopyIndex:
         count, every = len(self.sizes), ngram_hashes(tokens, offsets, _NGRAM, self._separator)
         self._ngrams = NgramSet(every)
         positions, slots = self._ngrams.find(every)
-        slots, owners = np.divmod(np.unique(slots * count + np.repeat(np.arange(count), self.sizes)[positions]), count)
+        slots, owners = np.divmod(distinct(slots * count + np.repeat(np.arange(count), self.sizes)[positions]), count)
         distinctive = np.bincount(slots)[slots] <= _MAX_OWNERS
         self._owners = owners[distinctive]
         self._first_owners = offsets_of(np.bincount(slots[distinctive], minlength=len(self._ngrams.keys)))
@@ -39,7 +39,7 @@ class CopyIndex:
         hashes = ngram_hashes(tokens, offsets, _NGRAM, self._separator)
         positions, slots = self._ngrams.find(hashes)
         rows = np.searchsorted(offsets, positions, "right") - 1
-        rows, slots = np.divmod(np.unique(rows * len(self._ngrams.keys) + slots), len(self._ngrams.keys))
+        rows, slots = np.divmod(distinct(rows * len(self._ngrams.keys) + slots), len(self._ngrams.keys))
         firsts, counts = self._first_owners[slots], self._first_owners[slots + 1] - self._first_owners[slots]
         owners = self._owners[np.repeat(firsts - offsets_of(counts)[:-1], counts) + np.arange(counts.sum())]
         pairs, shared = np.unique(np.repeat(rows, counts) * len(self.sizes) + owners, return_counts=True)

@@ -12,7 +12,7 @@ class NgramSet:
     """An n-gram's slot is its index in the sorted `keys`."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self.keys = np.unique(hashes[hashes != NONE])
+        self.keys = distinct(hashes[hashes != NONE])
         # Most lookups miss, and a bit filter rejects them quickly.
         bits = max(32 * len(self.keys), 64).bit_length()
         self._shift = np.uint64(64 - bits)
@@ -23,9 +23,18 @@ class NgramSet:
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions in `hashes` of those that are in the set, and their slots."""
         positions = _passing(hashes, self._filter, self._shift) if len(self.keys) else np.empty(0, np.int64)
-        slots = np.searchsorted(self.keys, hashes[positions]).clip(max=len(self.keys) - 1)
+        order, slots = (
+            np.argsort(hashes[positions]),
+            np.empty(len(positions), np.int64),
+        )  # In order, the keys stay cached.
+        slots[order] = np.searchsorted(self.keys, hashes[positions[order]]).clip(max=len(self.keys) - 1)
         found = self.keys[slots] == hashes[positions]
         return positions[found], slots[found]
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Sorted. Without the counts, NumPy uses a hash table, which is many times slower for millions of values."""
+    return np.unique(values, return_counts=True)[0]
 
 
 @kernel

@@ -111,10 +111,10 @@ class BatchEncoder:
     Without `surveys`, the sketches for the report are left empty.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", surveys: bool = True) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", surveys: bool = True, segments: bool = True) -> None:
         self._surveys = surveys
         self.vocabulary = Vocabulary.of(tokenizer)
-        self.encoder = Encoder.shared(self.vocabulary)
+        self.encoder = Encoder.shared(self.vocabulary) if segments else Encoder(self.vocabulary, segments=False)
         self.dtype = dtype_for(len(self.vocabulary))
         self.rows_are_packed = False
         self._unknown = UnknownCharacters(self.vocabulary)

@@ -34,11 +34,11 @@ _SMALL_CORPUS = 1 << 19  # It is done before tokie has even loaded.
 class TextSource(StreamSource):
     """Plain text and JSON Lines are read by ranges of bytes, Parquet by row groups, and the rest from the start."""
 
-    def __init__(self, documents: Documents) -> None:
+    def __init__(self, documents: Documents, segments: bool = True) -> None:
         sizes = {path: path.stat().st_size for path in documents.files}
         options = dataclasses.replace(documents.options, skip_broken=False)  # A resume may add it: no order changes.
-        super().__init__(str(documents), sizes, [options.as_key(), options.unescapes])
-        self._documents = documents
+        super().__init__(str(documents), sizes, [options.as_key(), options.unescapes, segments])
+        self._documents, self.is_segmented = documents, segments
         self._divisible: dict[AnyPath, File | None] = {}
         self._encodings: dict[AnyPath, str] = {}
         self._largest = {_kind(path): path for path in sorted(sizes, key=sizes.__getitem__)}
@@ -73,7 +73,8 @@ class TextSource(StreamSource):
         return sum(map(self._size, parts)), sum(map(self._stored, parts))
 
     def encoder(self, tokenizer: "PreTrainedTokenizerBase") -> Encode:
-        encode, head = BatchEncoder(tokenizer, surveys=False), self.read(Stretch(tuple(self.sizes)[:3]), Counts())
+        encode = BatchEncoder(tokenizer, surveys=False, segments=self.is_segmented)
+        head = self.read(Stretch(tuple(self.sizes)[:3]), Counts())
         first = next(batches_of(_until_broken(head)), [])
         encode.rows_are_packed = encode.look_packed(first)
         if sum(self.sizes.values()) > _SMALL_CORPUS:
