@@ -138,7 +138,7 @@ def in_proportion():
 
 def test_without_the_flag_a_dataset_is_read_once_at_one_commit(runs, hub, files):
     runs.train(SOURCES["dataset"], usual="--max_steps 1 --vocab_size 420", at=(None, in_proportion)).check()
-    assert hub.sent <= 1.5 * sum(map(len, files.values()))
+    assert hub.sent < 1.8 * sum(map(len, files.values()))  # One pass, the samples, and the footers in each process.
     hub.add_commit("main", "Swap", {"data/train-0.parquet": files["data/train-1.parquet"]})
     runs.train(f"--hub_token {HUB_TOKEN}", usual="--max_steps 2").check()
     assert "has changed" in runs.train(f"--hub_token {HUB_TOKEN} --dataset_revision main", usual="--max_steps 3").check(
