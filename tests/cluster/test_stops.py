@@ -89,7 +89,7 @@ def as_on_gpus():
     from hf_pretrain.training.stopping import StopRequests
 
     dist.new_group, dist.get_backend = None, lambda *_: "nccl"
-    StopRequests._reads_late = lambda self: True
+    StopRequests.reads_late = lambda self: True
     if os.environ["RANK"] == "1":
         signal_in("hf_pretrain.loss.computer:LossComputer.__call__")
 
