@@ -44,7 +44,8 @@ logger = logging.getLogger(__name__)
 
 Cut = Callable[[TokenCorpus], MemmapDataset]
 # In bytes of text. The first eras of all corpora take seconds together.
-_ERA_SIZE, _LEAST_ERA_SIZE, _HELD_OUT_SIZE, _STAND_IN_SIZE = 1 << 26, 1 << 23, 1 << 23, 1 << 20
+_ERA_SIZE, _LEAST_ERA_SIZE, _STAND_IN_SIZE = 1 << 26, 1 << 23, 1 << 20
+_HELD_OUT_SIZE, _LEAST_HELD_OUT_SIZE = 1 << 23, 1 << 21
 _ERAS_IN_LIMIT = 16  # By their text. Tokens take up to 4 times as much, and 4 eras should fit.
 _SURVEYED_TOKENS = 1 << 20
 _COPIES_TO_WARN = 0.1
@@ -95,11 +96,12 @@ class StreamedCorpora:
         """The text to evaluate on: a share of each corpus, and as much of each validation file as is needed."""
         most = ID_BYTES * INDEXED_TOKENS // max(len(shares) + len(validation), 1)
         most = min(most, self.args.cache_bytes // _ERAS_IN_LIMIT // len(shares))
+        # Twice what is evaluated on, since some rows are boilerplate. More would only slow the start and the filter.
+        most = min(most, max(2 * ID_BYTES * self.args.max_eval_samples * self.args.max_length, _LEAST_HELD_OUT_SIZE))
         folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
-        evaluated = max(_HELD_OUT_SIZE, ID_BYTES * self.args.max_eval_samples * self.args.max_length)
         sizes = self.record.setdefault("validation_sizes", {})  # They decide what is kept out of training.
         for name, one in validation.items():
-            folders[name] = hold_out(one, self.tokenizer, sizes.setdefault(name, min(most, evaluated)))[0]
+            folders[name] = hold_out(one, self.tokenizer, sizes.setdefault(name, most))[0]
         self._samples += filter(None, folders.values())
         names = {name: source.name for name, source in {**self.sources, **validation}.items()}
         opened = {name: open_stored(folder, names[name]) for name, folder in folders.items() if folder}
@@ -110,7 +112,7 @@ class StreamedCorpora:
         """`windows` says how the `cuts` cut. Call `held_out` first."""
         args, hashes = self.args, self._ever_held_out()
         held_out = HeldOutFilter(list(self._held_out.values()), hashes, Vocabulary.of(self.tokenizer).separator)
-        self._check("The text that is evaluated on", "filter", digest(held_out.hashes.tolist()))
+        self._check("The text that is evaluated on", "filter", digest(sorted(held_out.hashes)))
         seed = args.seed if args.data_seed is None else args.data_seed
         makers = [
             EraMaker(source, self.tokenizer, held_out, cuts[name], self._own[name]["era_size"], seed)

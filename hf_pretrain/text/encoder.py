@@ -22,9 +22,8 @@ _shared: "weakref.WeakKeyDictionary[Vocabulary, Encoder]" = weakref.WeakKeyDicti
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, segments: bool = True) -> None:
-        """Unless it `segments`, the levels of a text are all 0. Finding words takes most of the time."""
-        self.vocabulary, self._segments = vocabulary, segments
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.find_boundaries = BoundaryFinder(vocabulary)
         self._tokie: Tokie | None = None
         self._has_tried_tokie = False
@@ -36,26 +35,29 @@ class Encoder:
             _shared[vocabulary] = cls(weakref.proxy(vocabulary))
         return _shared[vocabulary]
 
-    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The texts' ids in one array, the offsets of the texts, and each token's boundary level."""
+    def __call__(self, texts: Sequence[str], segments: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The texts' ids in one array, the offsets of the texts, and each token's boundary level.
+
+        Unless it `segments`, the levels are all 0. Finding words takes most of the time.
+        """
         tokens, offsets = self._ids(texts)
-        levels = self.find_boundaries(tokens, offsets, texts) if self._segments else np.zeros(len(tokens), np.uint8)
+        levels = self.find_boundaries(tokens, offsets, texts) if segments else np.zeros(len(tokens), np.uint8)
         return tokens, offsets, levels
 
-    def compact(self, texts: Sequence[str], dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def compact(self, texts: Sequence[str], dtype: str, segments: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The same, with ids of `dtype`, and with long texts tokenized in pieces."""
         tokens, levels = [np.empty(0, dtype)], [np.empty(0, np.uint8)]
         lengths: list[int] = []
         for is_long, group in itertools.groupby(texts, lambda text: len(text) > LONG_TEXT):
             if not is_long:
-                ids, offsets, found = self(list(group))
+                ids, offsets, found = self(list(group), segments)
                 tokens.append(ids.astype(dtype))
                 levels.append(found)
                 lengths += np.diff(offsets).tolist()
                 continue
             for text in group:
                 lengths.append(0)
-                for ids, found in self._pieces(text):
+                for ids, found in self._pieces(text, segments):
                     tokens.append(ids.astype(dtype))
                     levels.append(found)
                     lengths[-1] += len(ids)
@@ -72,13 +74,13 @@ class Encoder:
     def _ids(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         return (self._tokie or self.vocabulary).encode(texts)
 
-    def _pieces(self, text: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _pieces(self, text: str, segments: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each piece is tokenized after some context, whose ids are dropped: a text's start may get a space added."""
         first = dropped = 0  # Where the context starts, and its number of ids.
         done = 0
         while done < len(text):
             cut, next_first, next_dropped = self._find_cut(text, first, done + _PIECE)
-            ids, _, levels = self([text[first:cut]])
+            ids, _, levels = self([text[first:cut]], segments)
             yield ids[dropped:], levels[dropped:]
             done, first, dropped = cut, next_first, next_dropped
 

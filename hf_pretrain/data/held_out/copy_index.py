@@ -34,8 +34,8 @@ class CopyIndex:
         self._first_owners = offsets_of(np.bincount(slots[distinctive], minlength=len(self._ngrams.keys)))
         self.weights = np.bincount(self._owners, minlength=count)
 
-    def copies(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of a document among these, and the indexed one that it copies or quotes."""
+    def copies(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Pairs of a document among these, and the indexed one that it copies or quotes. And where n-grams match."""
         hashes = ngram_hashes(tokens, offsets, _NGRAM, self._separator)
         positions, slots = self._ngrams.find(hashes)
         rows = np.searchsorted(offsets, positions, "right") - 1
@@ -46,16 +46,7 @@ class CopyIndex:
         rows, owners = np.divmod(pairs, len(self.sizes))
         ngram_counts = np.add.reduceat(hashes != NONE, offsets[:-1], dtype=np.int64)
         is_copy = (shared >= _COPY_SHARE * self.weights[owners]) | (shared >= _EXCERPT_SHARE * ngram_counts[rows])
-        return rows[is_copy], owners[is_copy]
-
-    def quoted(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """For each token, whether it is in a passage, longer than a phrase, that the indexed documents have too."""
-        positions, _ = self._ngrams.find(ngram_hashes(tokens, offsets, _NGRAM, self._separator))
-        ahead, depth = positions[_STOCK_PHRASE - 1 :], np.zeros(len(tokens) + _NGRAM, np.int32)
-        starts = positions[: len(ahead)][ahead - positions[: len(ahead)] < _STOCK_PHRASE]
-        depth[starts] += 1
-        depth[starts + _STOCK_PHRASE + _NGRAM - 1] -= 1
-        return depth.cumsum()[: len(tokens)] > 0
+        return rows[is_copy], owners[is_copy], positions
 
 
 class HeldOutFilter:
@@ -66,7 +57,7 @@ class HeldOutFilter:
         tokens = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in read)])
         offsets = offsets_of([size for _, own in read for size in np.diff(own).tolist()])
         self._index, self._separator = CopyIndex(tokens, offsets, separator), separator
-        self.hashes = np.unique(np.concatenate([document_hashes(tokens, offsets), *hashes]))
+        self.hashes = set(np.concatenate([document_hashes(tokens, offsets), *hashes]).tolist())
 
     def divide(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """New offsets, and whether each document must stay out of training.
@@ -74,19 +65,28 @@ class HeldOutFilter:
         It must if it is held out, copies one that is, or quotes more than a phrase of it. But a long document, or a
         piece of one, is cut around the quotes: in a file with no separators, it may be much of the corpus.
         """
-        sizes, found = np.diff(offsets), np.isin(document_hashes(tokens, offsets), self.hashes)
+        found = np.array([one in self.hashes for one in document_hashes(tokens, offsets).tolist()], np.bool_)
         if not len(found):
             return offsets, found
-        tokens = tokens.astype(np.int64)
+        tokens, sizes = tokens.astype(np.int64), np.diff(offsets)
         can_cut = (sizes > _LONGEST_DROPPED) | (tokens[offsets[1:] - 1] != self._separator)
-        rows, owners = self._index.copies(tokens, offsets)
+        rows, owners, matches = self._index.copies(tokens, offsets)
         is_quote = sizes[rows] > LONGEST_COPY * self._index.sizes[owners]
         found[rows[~is_quote | (~can_cut[rows] & (self._index.weights[owners] >= _STOCK_PHRASE))]] = True
         if not can_cut.any():
             return offsets, found
-        is_out = np.repeat(found, sizes) | (np.repeat(can_cut, sizes) & self._index.quoted(tokens, offsets))
+        is_out = np.repeat(found, sizes) | (np.repeat(can_cut, sizes) & _quoted(matches, len(tokens)))
         offsets = np.union1d(offsets, np.flatnonzero(np.diff(is_out)) + 1)
         return offsets, is_out[offsets[:-1]]
+
+
+def _quoted(matches: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` tokens, whether it is in a run of matching n-grams that is longer than a phrase."""
+    ahead, depth = matches[_STOCK_PHRASE - 1 :], np.zeros(count + _NGRAM, np.int32)
+    starts = matches[: len(ahead)][ahead - matches[: len(ahead)] < _STOCK_PHRASE]
+    depth[starts] += 1
+    depth[starts + _STOCK_PHRASE + _NGRAM - 1] -= 1
+    return depth.cumsum()[:count] > 0
 
 
 def document_hashes(tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -23,10 +23,8 @@ class NgramSet:
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions in `hashes` of those that are in the set, and their slots."""
         positions = _passing(hashes, self._filter, self._shift) if len(self.keys) else np.empty(0, np.int64)
-        order, slots = (
-            np.argsort(hashes[positions]),
-            np.empty(len(positions), np.int64),
-        )  # In order, the keys stay cached.
+        order = np.argsort(hashes[positions])  # In order, the keys stay cached.
+        slots = np.empty(len(positions), np.int64)
         slots[order] = np.searchsorted(self.keys, hashes[positions[order]]).clip(max=len(self.keys) - 1)
         found = self.keys[slots] == hashes[positions]
         return positions[found], slots[found]

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from ...text.tokenization.vocabulary import concatenate
 from ..corpus.concatenated import ConcatenatedTokens, document_offsets
 from ..workers import available_cores, ordered_map
-from .ngrams import NgramSet, ngram_hashes
+from .ngrams import NgramSet, distinct, ngram_hashes
 
 _NGRAM = 20
 _BLOCK = 1 << 20
@@ -32,7 +32,7 @@ def seen_tokens(
         edges = document_offsets(ids, levels, separator)
         edges = edges[(first > 0) : len(edges) - (start + _BLOCK < source.length)]
         hashes = ngram_hashes(ids, np.array([0, len(ids)]), _NGRAM, -1), _short_documents(ids, edges, end)
-        return np.unique(ngrams.find(np.concatenate([hashes[0], hashes[1][edges[:-1]]]))[1])
+        return distinct(ngrams.find(np.concatenate([hashes[0], hashes[1][edges[:-1]]]))[1])
 
     tasks = [(number, start) for number, source in enumerate(training) for start in range(0, source.length, _BLOCK)]
     seen = np.zeros(len(ngrams.keys), np.bool_)

@@ -158,7 +158,7 @@ class _Search:
     def _match(self, block: _TokenRange) -> tuple[int, np.ndarray]:
         """The block's size, and rows of (proposed document, corpus, start, stop) for the copies in it."""
         tokens, offsets = self._blocks[block.corpus].read(block.start, block.stop)
-        (rows, owners), edges = self._index.copies(tokens, offsets), block.start + offsets
+        (rows, owners, _), edges = self._index.copies(tokens, offsets), block.start + offsets
         return block.size, np.stack([owners, np.full(len(rows), block.corpus), edges[rows], edges[rows + 1]], 1)
 
 

@@ -108,13 +108,13 @@ class Reading:
 class BatchEncoder:
     """`rows_are_packed` says that rows of ids mark their own documents, so that no end token is added to them.
 
-    Without `surveys`, the sketches for the report are left empty.
+    Without `surveys`, the sketches and the unknown characters for the report are left empty.
     """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", surveys: bool = True, segments: bool = True) -> None:
-        self._surveys = surveys
+        self._surveys, self._segments = surveys, segments
         self.vocabulary = Vocabulary.of(tokenizer)
-        self.encoder = Encoder.shared(self.vocabulary) if segments else Encoder(self.vocabulary, segments=False)
+        self.encoder = Encoder.shared(self.vocabulary)
         self.dtype = dtype_for(len(self.vocabulary))
         self.rows_are_packed = False
         self._unknown = UnknownCharacters(self.vocabulary)
@@ -139,7 +139,7 @@ class BatchEncoder:
         vocabulary, separator = self.vocabulary, self.vocabulary.separator
         if is_text := all(isinstance(document, str) for document in batch):
             texts = cast(Sequence[str], batch)
-            tokens, offsets, levels = self.encoder.compact(texts, self.dtype)
+            tokens, offsets, levels = self.encoder.compact(texts, self.dtype, self._segments)
         else:
             ids, offsets = concatenate([self._bare(cast(np.ndarray, row)) for row in batch])
             tokens, levels = ids.astype(self.dtype), self.encoder.find_boundaries(ids, offsets)
@@ -147,7 +147,7 @@ class BatchEncoder:
         lengths = np.diff(offsets)
         filled = lengths > 0
         unknown = int(np.count_nonzero(tokens == vocabulary.unknown)) if vocabulary.unknown is not None else 0
-        characters = self._unknown.count(texts) if unknown and is_text else collections.Counter[str]()
+        characters = self._unknown.count(texts if unknown and is_text and self._surveys else [])
         if separator is not None and (is_text or not self.rows_are_packed):
             ends = offsets[1:][filled]
             tokens, levels = np.insert(tokens, ends, separator), np.insert(levels, ends, WORD)

@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 
+from ...jit import kernel
 from ...text.segmentation.boundaries import DOCUMENT, SENTENCE
 from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.concatenated import ConcatenatedTokens
@@ -42,20 +43,15 @@ class StartTokens:
             stored += stop - start
         self.length = self._offsets[-1]
 
-    def read(self, stored: ConcatenatedTokens, position: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens and boundary levels from `position`. There is one more than `length` if the row needed one."""
-        first, is_on_start = self._locate(position % self.length)
-        tokens, levels = stored.read(first, length)
-        if self._per_document:
-            starts = np.flatnonzero(levels == DOCUMENT)
-            levels[starts] = SENTENCE
-            tokens, levels = np.insert(tokens, starts, self.token), np.insert(levels, starts, DOCUMENT)
-        else:
-            is_on_start = tokens[0] == self.token
-        if tokens[0] != self.token:
-            levels[0] = min(levels[0], SENTENCE)
-            tokens, levels = np.insert(tokens, 0, self.token), np.insert(levels, 0, DOCUMENT)
-        return tokens[: length + (not is_on_start)], levels[: length + (not is_on_start)]
+    def read(
+        self, stored: ConcatenatedTokens, positions: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' tokens, offsets and boundary levels. A row is one token longer if it needed a start token."""
+        found = np.array([self._locate(at % self.length) for at in positions.tolist()], np.int64).reshape(-1, 2)
+        firsts, are_on_starts = found.T.copy()
+        pieces, offsets = stored.locate(firsts, lengths)
+        tokens, levels = (read(pieces, int(offsets[-1])) for read in (stored.tokens, stored.boundaries))
+        return _insert_starts(tokens, offsets, levels, are_on_starts, self.token, self._per_document)
 
     def _documents_before(self, token: int) -> int:
         documents = range(self._first_documents[-1] if self._per_document else 0)
@@ -75,3 +71,31 @@ class StartTokens:
 
         inserted = bisect.bisect_left(documents, offset, key=place)
         return stored_before + offset - inserted, inserted < len(documents) and place(documents[inserted]) == offset
+
+
+@kernel
+def _insert_starts(
+    tokens: np.ndarray,
+    offsets: np.ndarray,
+    levels: np.ndarray,
+    are_on_starts: np.ndarray,
+    token: int,
+    per_document: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each token that is put in pushes one out at the row's end, but for one that only begins the row."""
+    size, count = len(tokens) + len(are_on_starts), 0
+    new_tokens, new_offsets, new_levels = np.empty(size, np.int64), np.zeros_like(offsets), np.empty(size, np.uint8)
+    for row in range(len(are_on_starts)):
+        first, last = offsets[row], offsets[row + 1]
+        is_on_start = are_on_starts[row] != 0 if per_document else tokens[first] == token
+        stop = count + last - first + (not is_on_start)
+        for at in range(first, last):
+            level = levels[at]
+            if count < stop and ((per_document and level == DOCUMENT) or (at == first and tokens[at] != token)):
+                new_tokens[count], new_levels[count] = token, DOCUMENT
+                count, level = count + 1, min(level, SENTENCE)
+            if count < stop:
+                new_tokens[count], new_levels[count] = tokens[at], level
+                count += 1
+        new_offsets[row + 1] = count
+    return new_tokens[:count], new_offsets, new_levels[:count]

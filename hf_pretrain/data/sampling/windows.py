@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...interfaces import Json
 from ...jit import kernel
 from ...storage import PathLike, digest
-from ...text.tokenization.vocabulary import Vocabulary, concatenate
+from ...text.tokenization.vocabulary import Vocabulary
 from ..corpus.concatenated import ConcatenatedTokens
 from ..corpus.indexes import sentence_windows, with_boundaries
 from ..corpus.token_corpus import TokenCorpus, open_corpus
@@ -135,9 +135,8 @@ class MemmapDataset:
         concatenated = self._concatenated
         languages = None if self.language is None else [self.language] * len(indices)
         if self._start_tokens is not None:
-            extents = zip(*(part.tolist() for part in self._extents(indices, epochs)), strict=True)
-            tokens, levels = zip(*(self._start_tokens.read(concatenated, *extent) for extent in extents), strict=True)
-            return Rows(*concatenate(tokens), np.concatenate(levels), concatenated.segmented, keys, languages)
+            read = self._start_tokens.read(concatenated, *self._extents(indices, epochs))
+            return Rows(*read, concatenated.segmented, keys, languages)
         pieces, offsets = concatenated.locate(*self._extents(indices, epochs))
         size = int(offsets[-1])
         boundaries = functools.partial(concatenated.boundaries, pieces, size)

@@ -60,7 +60,7 @@ class _Cursor:
     """An open stretch. Each era takes the documents that begin in its own range of the stretch's text."""
 
     def __init__(self, documents: Iterator[Document], skipped: Counts) -> None:
-        self._documents, self.skipped, self._offset = documents, skipped, 0
+        self._documents, self.skipped, self.offset = documents, skipped, 0
         self.next = next(documents, None)
 
     def take(self, stop: float) -> list[Document]:
@@ -71,9 +71,9 @@ class _Cursor:
             self.skipped.clear()
 
     def _until(self, stop: float) -> Iterator[Document]:
-        while self.next is not None and self._offset < stop:
+        while self.next is not None and self.offset < stop:
             yield self.next
-            self._offset += size_of(self.next)
+            self.offset += size_of(self.next)
             self.next = next(self._documents, None)
 
 
@@ -151,10 +151,11 @@ class EraMaker:
         if not are_open:
             self._weights = [max(weight, 1) for weight in in_threads(self.source.weight, group)]
             self._cursors = in_threads(open_at, range(len(group)))
+        counts = Counts(size=-sum(cursor.offset for cursor in self._cursors))
         documents = [document for own in in_threads(take, range(len(group))) for document in own]
-        self._cursors_at, counts = (start.epoch, start.group, start.step + 1), Counts(size=sum(map(size_of, documents)))
+        self._cursors_at = start.epoch, start.group, start.step + 1
         for cursor in self._cursors:
-            counts.update(cursor.skipped)
+            counts.update(cursor.skipped, size=cursor.offset)
             cursor.skipped.clear()
         return documents, counts
 

@@ -1,17 +1,19 @@
 """Documents of an era or a sample, as a small corpus in a folder of the cache."""
 
+import array
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.token_corpus import TokenCorpus
 from ..formats.arrays import DiskArray, pack_levels
-from ..formats.megatron import index_bytes
+from ..formats.megatron import index_bytes, lengths_in
 from ..prepare.shards import Tokenized
 
-TOKENS, _BOUNDARIES = "tokens.bin", "tokens.boundaries"
+TOKENS, _INDEX, _BOUNDARIES = "tokens.bin", "tokens.idx", "tokens.boundaries"
 
 
 def joined(batches: Sequence[Tokenized]) -> Tokenized:
@@ -28,7 +30,7 @@ def store(folder: Path, documents: Tokenized, is_segmented: bool) -> None:
     folder.mkdir(exist_ok=True)
     (folder / TOKENS).write_bytes(documents.tokens.tobytes())
     lengths = documents.lengths[documents.lengths > 0]
-    (folder / TOKENS).with_suffix(".idx").write_bytes(index_bytes(lengths, documents.tokens.dtype.str))
+    (folder / _INDEX).write_bytes(index_bytes(lengths, documents.tokens.dtype.str))
     if is_segmented:
         (folder / _BOUNDARIES).write_bytes(pack_levels(documents.levels))
 
@@ -45,8 +47,10 @@ def open_stored(folder: Path, name: str) -> TokenCorpus | None:
         return None
     corpus = TokenCorpus(folder / TOKENS)
     corpus.path, corpus.index_folder = name, folder
-    if (folder / _BOUNDARIES).exists():
-        corpus.files = [dataclasses.replace(corpus.files[0], boundaries=DiskArray.at(folder / _BOUNDARIES, "<u1"))]
+    boundaries = DiskArray.at(folder / _BOUNDARIES, "<u1") if (folder / _BOUNDARIES).exists() else None
+    offsets = offsets_of(lengths_in((folder / _INDEX).read_bytes()))
+    starts = array.array("q", offsets[:-1].tobytes())  # Each row is searched for in them, far faster than on disk.
+    corpus.files = [dataclasses.replace(corpus.files[0], starts=starts, boundaries=boundaries)]
     return corpus
 
 
