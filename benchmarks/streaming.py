@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -140,8 +140,7 @@ def run(bench: Bench) -> None:
 
 
 def _time_to_a_step(root: Path, measure: Callable[..., list[float]]) -> None:
-    def row(name: str, corpus: str, flags: str, rounds: int) -> list[str]:
-        sizes = FILES[:1] if "false" in flags and "text" in Path(corpus).name else FILES  # The larger takes too long.
+    def row(name: str, corpus: str, flags: str, rounds: int, sizes: Sequence[int] = FILES) -> list[str]:
         turns = [[measure(seconds_to_a_step, f"{corpus}-{n}", flags, times=2) for n in sizes] for _ in range(rounds)]
         cells = [name]
         for small, *large in np.median(turns, axis=0).T:
@@ -149,11 +148,12 @@ def _time_to_a_step(root: Path, measure: Callable[..., list[float]]) -> None:
         return cells
 
     kinds, places = {"Parquet": "text", "Token file": "tokens"}, {"disk": str(root), "S3": "s3://data"}
-    jobs = [(f"{a}, {b}", f"{places[b]}/{kinds[a]}", "--streaming", ROUNDS) for a in kinds for b in places]
-    jobs += [(f"{a}, disk, `--streaming false`", f"{root}/{kinds[a]}", "--streaming false", 1) for a in kinds]
+    rows = [row(f"{a}, {b}", f"{places[b]}/{kinds[a]}", "--streaming", ROUNDS) for a in kinds for b in places]
+    for kind, sizes in {"Parquet": FILES[:1], "Token file": FILES}.items():  # The larger text would take too long.
+        rows.append(row(f"{kind}, disk, `--streaming false`", f"{root}/{kinds[kind]}", "--streaming false", 1, sizes))
     small, large = (f"{files * FILE_BYTES / 1e9:g} GB" for files in FILES)
     header = ["", f"Start, {small}", large, "Ratio", f"Resume, {small}", large, "Ratio"]
-    table("Seconds to the first step, without the imports", header, itertools.starmap(row, jobs))
+    table("Seconds to the first step, without the imports", header, rows)
 
 
 def _speed(root: Path, measure: Callable[..., list[float]]) -> None:

@@ -139,11 +139,14 @@ class StreamedCorpora:
         packed = [own["held_out"]["documents"] for own in self.record["corpora"].values() if "held_out" in own]
         return list(map(unpack_numbers, packed + self.record.get("lost", [])))
 
+    def _gone(self) -> dict[str, Json]:
+        """The records of the corpora that the run no longer names."""
+        return {name: own for name, own in sorted(self.record["corpora"].items()) if name not in self.sources}
+
     def _pinned(self, name: str, source: StreamSource) -> Json:
         known, pins = self.record.setdefault("corpora", {}), source.pins
         packed = base64.b64encode(zlib.compress(json.dumps(pins).encode())).decode()
-        gone = sorted(known.keys() - self.sources.keys())
-        renamed = (key for key in gone if not _changes(_unpacked(known[key]["files"]), pins))
+        renamed = (key for key, gone in self._gone().items() if not _changes(_unpacked(gone["files"]), pins))
         if name not in known and (earlier := next(renamed, None)):
             known[name] = known.pop(earlier)
         size = max(_ERA_SIZE // len(self.sources), _LEAST_ERA_SIZE)
@@ -169,8 +172,8 @@ class StreamedCorpora:
 
     def _hold_out(self, name: str, share: float, most: int) -> Path | None:
         own, source = self._own[name], self.sources[name]
-        gone = [one for key, one in self.record["corpora"].items() if key not in self.sources]
-        for earlier in [own] if "held_out" in own else gone * bool(share):  # It may be one of those, edited.
+        gone = list(self._gone().values()) if share else []  # It may be one of those, edited.
+        for earlier in [own] if "held_out" in own else gone:
             if "held_out" in earlier:
                 folder = find_held_out(source, self.tokenizer, earlier["held_out"])
                 if open_stored(folder, source.name) is not None or not share:
