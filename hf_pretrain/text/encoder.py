@@ -44,7 +44,9 @@ class Encoder:
         levels = self.find_boundaries(tokens, offsets, texts) if segments else np.zeros(len(tokens), np.uint8)
         return tokens, offsets, levels
 
-    def compact(self, texts: Sequence[str], dtype: str, segments: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def compact(
+        self, texts: Sequence[str], dtype: str, segments: bool = True
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The same, with ids of `dtype`, and with long texts tokenized in pieces."""
         tokens, levels = [np.empty(0, dtype)], [np.empty(0, np.uint8)]
         lengths: list[int] = []
