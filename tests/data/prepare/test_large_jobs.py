@@ -152,7 +152,7 @@ def check_pieces(tokenizer, monkeypatch):
     (tokens, offsets, levels), whole = encoder.compact(texts, "<i4"), encoder(texts)
     assert np.array_equal(tokens, whole[0]) and np.array_equal(offsets, whole[1])
     assert np.array_equal(levels[: offsets[2]], whole[2][: offsets[2]])
-    assert all(len(list(encoder._pieces(text))) > 2 for text in texts[:5])
+    assert all(len(list(encoder._pieces(text, segments=True))) > 2 for text in texts[:5])
 
 
 def test_pieces_have_the_ids_of_the_whole(tokenizer, monkeypatch):
