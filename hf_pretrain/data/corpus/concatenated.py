@@ -9,6 +9,7 @@ import numpy as np
 from ...jit import kernel
 from ...text.segmentation.boundaries import DOCUMENT
 from ..formats.arrays import TokenFile
+from .gather import Gather
 from .token_corpus import TokenCorpus
 
 _BLOCK = 1 << 20
@@ -32,20 +33,12 @@ class ConcatenatedTokens:
                 self.length += last - first
         self._segments = np.array([*segments, (0, 0, self.length)], np.int64).T.copy()
         self.segmented = all(file.boundaries is not None for file in files)
+        self.tokens = Gather([file.tokens for file in files])
         self._is_one_map = len(files) == 1 and isinstance(files[0].tokens.path, str)
 
     def locate(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the rows lie on disk, as pieces for `tokens` and `boundaries`, and the offsets of the rows."""
         return _locate(self._segments, starts, lengths)
-
-    def tokens(self, pieces: np.ndarray, size: int) -> np.ndarray:
-        out = np.empty(size, np.int64)
-        if self._is_one_map:
-            _copy(self.files[0].tokens.values, pieces, out)
-            return out
-        for number, first, length, at in pieces.tolist():
-            out[at : at + length] = self.files[number].tokens.values[first : first + length]
-        return out
 
     def boundaries(self, pieces: np.ndarray, size: int) -> np.ndarray:
         """Boundary levels. A file with no sidecar gives only the documents that its index has."""
@@ -89,14 +82,6 @@ def _locate(segments: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tu
             pieces[count] = numbers[segment], firsts[segment] + at - segment_offsets[segment], length, filled
             count, at, filled = count + 1, at + length, filled + length
     return pieces[:count], offsets
-
-
-@kernel
-def _copy(values: np.ndarray, pieces: np.ndarray, out: np.ndarray) -> None:
-    for _, first, length, at in pieces:
-        source, target = values[first : first + length], out[at : at + length]
-        for i in range(length):
-            target[i] = source[i]
 
 
 @kernel
