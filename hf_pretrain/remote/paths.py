@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _BLOCK = 1 << 18  # Smaller reads fetch whole blocks, so that a header or a footer is fetched once.
+_PARQUET_BLOCK = 1 << 16  # What pyarrow reads to find a footer.
 _BUFFER = (1 << 20) + (1 << 16)  # A range of lines, and the rest of its last line.
 _URL = re.compile(r"(\w+::)*[a-z][a-z0-9+.-]+://")
 _SECRET = re.compile(r"://[^/:]*:(?!\d+/)[^@:]*@|https?://([^/]*@|.*\?)")  # Not a revision, as in repo@main.
@@ -165,17 +166,17 @@ class RemotePath:
 
     def open(self, mode: Literal["rb"] = "rb") -> IO[bytes]:
         """Parquet's reader asks for just the ranges that it needs, so nothing is read ahead for it."""
-        return io.BufferedReader(_Reader(self), io.DEFAULT_BUFFER_SIZE if self.suffix == ".parquet" else _BUFFER)
+        return io.BufferedReader(_Reader(self), 1 if self.suffix == ".parquet" else _BUFFER)
 
     def read_bytes(self) -> bytes:
         return self.read(0, self.stat().st_size)
 
     def read(self, start: int, stop: int) -> bytes:
-        size = self.stat().st_size
-        if (stop := min(stop, size)) - start > _BLOCK:
+        size, block = self.stat().st_size, _PARQUET_BLOCK if self.suffix == ".parquet" else _BLOCK
+        if (stop := min(stop, size)) - start > block:
             return (_recent if stop - start <= 2 * _BUFFER else _fetch)(self, start, stop)
-        first = start - start % _BLOCK
-        blocks = [_recent(self, at, min(at + _BLOCK, size)) for at in range(first, stop, _BLOCK)]
+        first = start - start % block
+        blocks = [_recent(self, at, min(at + block, size)) for at in range(first, stop, block)]
         return b"".join(blocks)[start - first : stop - first]
 
     def has_changed(self) -> bool:
@@ -262,16 +263,19 @@ def _fetch(file: RemotePath, start: int, stop: int) -> bytes:
 
 def _recent(file: RemotePath, start: int, stop: int) -> bytes:
     """Threads that want the same range share one request."""
-    lock, fetched = _slot(file, start, stop)
+    lock, fetched = (_small_slot if stop - start <= _BLOCK else _large_slot)(file, start, stop)
     if not fetched:
         with lock:
             fetched[:] = fetched or [_fetch(file, start, stop)]
     return fetched[0]
 
 
-@functools.lru_cache(maxsize=96)
 def _slot(file: RemotePath, start: int, stop: int) -> tuple[threading.Lock, list[bytes]]:
     return threading.Lock(), []
+
+
+# The samples at a start read the same 64 places. Their data and their files' footers must not evict each other.
+_small_slot, _large_slot = functools.lru_cache(maxsize=384)(_slot), functools.lru_cache(maxsize=96)(_slot)
 
 
 class _Reader(io.RawIOBase):

@@ -133,7 +133,8 @@ def in_proportion():
     """Samples and blocks as small beside this corpus as the real ones are beside a large one."""
     sizes = importlib.import_module("hf_pretrain.runner.corpus_size")
     sizes.SAMPLE_CHARS = sizes._LEARNT_BYTES = 20_000
-    importlib.import_module("hf_pretrain.remote.paths")._BLOCK = 4096
+    paths = importlib.import_module("hf_pretrain.remote.paths")
+    paths._BLOCK = paths._PARQUET_BLOCK = 4096
 
 
 def test_without_the_flag_a_dataset_is_read_once_at_one_commit(runs, hub, files):
