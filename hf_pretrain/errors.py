@@ -1,6 +1,7 @@
 """The one exception for a user's mistake."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 # Controls other than tabs and line ends, and the bytes of a file name that are not text.
@@ -25,6 +26,11 @@ class InputError(ValueError):
 def escaped(message: str) -> str:
     """A message that is safe in a terminal and in a UTF-8 file, whatever the file names in it hold."""
     return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], message)
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """For a message: "a, b, c and 2 more"."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def check_ratios(**ratios: float) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..distributed.collectives import rank
+from ..errors import first_few
 from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
 from ..metrics.meters import duration
 from ..metrics.results import pooled_results
@@ -115,7 +116,7 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     plan, position, processes = run.plan, run.position, run.topology.data_size
     assert position is not None and run.stream is not None
     stream = position.stream
-    names = [", ".join(own[:3]) for own in files] if len(files) == len(stream.names) else stream.names
+    names = list(map(first_few, files)) if len(files) == len(stream.names) else stream.names
     corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
     machine = machine_for(args)._replace(topology=run.topology)
     RunEstimate(

@@ -19,7 +19,7 @@ from ..checkpointing.stored_tensors import DAMAGED_WEIGHTS, damaged_weights
 from ..compat.deepspeed import honour_zero3_init_flag, without_zero3_init
 from ..compat.weight_names import save_every_tensor
 from ..distributed.topology import Topology
-from ..errors import InputError, first_line
+from ..errors import InputError, first_few, first_line
 from ..interfaces import Json, ModelLoader
 from ..modeling.config import apply_overrides, fit_to_tokenizer, set_dropout
 from ..modeling.facts import class_name
@@ -160,8 +160,7 @@ class ModelBuilder:
                 "be trained or merged. Start from its unquantized weights. --use_peft --load_in_4bit saves memory."
             )
         if names := sorted(fresh & dict(model.named_parameters()).keys()):
-            more = f" and {len(names) - 4} more" * (len(names) > 4)
-            logger.warning("%s lacks %s%s. They start fresh.", args.model_name_or_path, ", ".join(names[:4]), more)
+            logger.warning("%s lacks %s. They start fresh.", args.model_name_or_path, first_few(names, 4))
         save_every_tensor(model)
         weights = weights_digest(model, fresh, self.dtype)
         new_ids = grow_embeddings(model, self.tokenizer, args)

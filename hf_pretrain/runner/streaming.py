@@ -30,7 +30,7 @@ from ..data.streaming.stored import bytes_in, open_stored
 from ..data.streaming.text import TextSource
 from ..data.streaming.tokens import TokenSource
 from ..distributed.collectives import rank
-from ..errors import InputError
+from ..errors import InputError, first_few
 from ..interfaces import Json
 from ..storage import cache_folder, digest, unpack_numbers
 from ..text.reading.documents import Documents
@@ -223,7 +223,4 @@ def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
         "new": [name for name in now if name not in before],
         "gone": [name for name in before if name not in now],
     }
-    listed = {
-        kind: ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3) for kind, names in kinds.items()
-    }
-    return "; ".join(f"{kind}: {names}" for kind, names in listed.items() if names)
+    return "; ".join(f"{kind}: {first_few(names)}" for kind, names in kinds.items() if names)
