@@ -12,7 +12,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTr
 from ..errors import InputError, explain_remote_code, explain_unfinished_run
 from ..interfaces import Json, ModelLoader
 from ..modeling.facts import is_multimodal, wants_hub_kernels
-from ..modeling.quantization import dequantize, quantization_of, uses_bitsandbytes
+from ..modeling.quantization import dequantize, keep_trainable, quantization_of, uses_bitsandbytes
 from ..modeling.tensors import replace_tensor, tied_groups, weights_digest
 from ..modeling.vocabulary import set_vocab_size, vocab_size
 from .adapters import PEFT_PREFIX, adapter_folder, base_of, fit_vocabulary, merge_adapter
@@ -74,6 +74,7 @@ def load_pretrained(loader: ModelLoader, name: str, config: PreTrainedConfig, op
     if adapter is None and not Path(name, SHARDS).is_dir():
         options |= {"config": config, "use_kernels": wants_hub_kernels(), "output_loading_info": True}
         model, report = loader.from_pretrained(name, **options)
+        keep_trainable(model)
         return Loaded(model, set(report["missing_keys"]))
     if "quantization_config" in options:
         raise InputError(f"--load_in_4bit needs a whole model. Make one first: hf-pretrain export {name} --output DIR")

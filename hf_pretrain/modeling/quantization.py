@@ -31,6 +31,13 @@ def uses_bitsandbytes(config: PreTrainedConfig | None) -> bool:
     return any(quantization_of(config).get(f"load_in_{bits}bit") for bits in (4, 8))
 
 
+def keep_trainable(model: PreTrainedModel) -> None:
+    """On a CPU with AVX-512 BF16, bitsandbytes would repack the weights for inference at the first evaluation."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def dequantize(model: PreTrainedModel) -> None:
     """Give it back its own layers. transformers would leave GPT-2's matrices transposed."""
     model.dequantize(model.dtype)

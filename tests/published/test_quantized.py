@@ -53,7 +53,8 @@ def test_qlora_resumes_exactly_and_ends_as_the_model_that_it_trained(family, kin
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_model_that_was_saved_quantized_takes_lora_and_nothing_else(bits, text, tmp_path, capsys):
+def test_a_model_that_was_saved_quantized_takes_lora_and_nothing_else(bits, text, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # Where it repacks for inference.
     start = publish(tmp_path / "start", "causal", "llama", **WIDE)
     settings = tf.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     tf.AutoModelForCausalLM.from_pretrained(start, quantization_config=settings, device_map="cpu").save_pretrained(
