@@ -18,7 +18,7 @@ class Gather:
     def __init__(self, arrays: Sequence[DiskArray]) -> None:
         self._arrays, self._addresses = arrays, np.zeros(len(arrays), np.intp)
         self._like = np.empty(0, arrays[0].dtype if arrays else np.int64)
-        self._watched: dict[int, weakref.ref[np.ndarray]] = {}
+        self._watched: dict[tuple[int, int], weakref.ref[np.ndarray]] = {}
 
     def __reduce__(self) -> tuple[type["Gather"], tuple[Sequence[DiskArray]]]:
         return Gather, (self._arrays,)
@@ -34,8 +34,13 @@ class Gather:
         return out
 
     def _note_address(self, number: int, values: np.ndarray) -> None:
-        addresses = self._addresses
-        self._watched[number] = weakref.ref(values, lambda _: addresses.put(number, 0))
+        addresses, watched, key = self._addresses, self._watched, (number, id(values))  # Two threads may map a file.
+
+        def forget(_: object) -> None:
+            addresses[number] = 0
+            watched.pop(key, None)
+
+        watched[key] = weakref.ref(values, forget)
         addresses[number] = values.ctypes.data
 
 
