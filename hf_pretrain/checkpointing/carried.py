@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..compat.weight_names import loaded_as
-from ..errors import first_line
+from ..errors import first_few, first_line
 from ..modeling.facts import skeleton
 from ..modeling.quantization import quantization_of
 from ..modeling.vocabulary import start_rows, vocab_size, with_rows
@@ -236,4 +236,4 @@ def _files_of(name: str, folder: Path, enters: Callable[[str], bool]) -> tuple[l
 def _listed(names: Collection[str]) -> str:
     """Names that differ only in their numbers come once."""
     kinds = sorted({re.sub(r"(?<=\.)\d+(?=\.)|\d{5}(?=-of-)", "*", name) for name in names})
-    return printable(", ".join(kinds[:_NAMED])) + f" and {len(kinds) - _NAMED} more" * (len(kinds) > _NAMED)
+    return printable(first_few(kinds, _NAMED))
