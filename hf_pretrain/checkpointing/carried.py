@@ -44,7 +44,7 @@ _LEFT_OUT = {
     "they belong to an earlier run": (
         "checkpoint* set-aside global_step* latest zero_to_fp32.py optimizer* scheduler* scaler.pt rng_state* "
         "random_states* trainer_state.json training_args.bin *results.json evaluation.json settings.json status.json "
-        "train.log metrics.jsonl loss.png ngrams.safetensors runs wandb mlruns *.bak*"
+        "train.log metrics.jsonl *log_history* loss.png ngrams.safetensors runs wandb mlruns *.bak*"
     ),
     "they are hidden": ".* */.* __pycache__",
 }

@@ -17,7 +17,8 @@ from ..modeling.tensors import replace_tensor, tied_groups, weights_digest
 from ..modeling.vocabulary import set_vocab_size, vocab_size
 from .adapters import PEFT_PREFIX, adapter_folder, base_of, fit_vocabulary, merge_adapter
 from .metadata import Origin
-from .stored_tensors import SHARDS, read_tensors, tensor_readers
+from .shards import SHARDS
+from .stored_tensors import read_tensors, tensor_readers
 from .weights import load_weights
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")

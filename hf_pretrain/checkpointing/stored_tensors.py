@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from ..errors import InputError, first_line
 from ..modeling.lora import ADAPTER_WEIGHTS
 from ..storage import read_json
+from .shards import SHARDS, StoredShards
 
-SHARDS = "shards"
 INDEX = "model.safetensors.index.json"
 Reader = Callable[[], torch.Tensor]
 DAMAGED_WEIGHTS = (SafetensorError, pickle.UnpicklingError, EOFError)
@@ -37,12 +37,13 @@ def read_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
 def tensor_readers(folder: Path, backend: Literal["mmap", "pread"] = "pread") -> dict[str, Reader]:
     """By name, a function that reads the tensor. With `pread`, one that has been dropped takes no memory."""
     if (folder / SHARDS).is_dir():
-        return _shard_readers(dcp.HuggingFaceStorageReader(str(folder / SHARDS)))
+        shards = StoredShards(folder)
+        return _of_the_model({name: partial(shards.whole, name) for name in shards.parts})
     if paths := [*folder.glob(ADAPTER_WEIGHTS)] or _files(folder, "model.safetensors"):
         files = [safe_open(path, "pt", backend=backend) for path in paths]
         return {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
     if (folder / "pytorch_model_fsdp_0").is_dir():
-        return _shard_readers(dcp.FileSystemReader(folder / "pytorch_model_fsdp_0"))
+        return _of_the_model(_dcp_readers(dcp.FileSystemReader(folder / "pytorch_model_fsdp_0")))
     if paths := _files(folder, "pytorch_model.bin") or [*folder.glob("adapter_model.bin"), *folder.glob("*_fsdp.bin")]:
         stored = (torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)) for path in paths)
         read = torch.clone if backend == "pread" else torch.detach  # Two names may share one tensor.
@@ -63,20 +64,18 @@ def _files(folder: Path, name: str) -> list[Path]:
     return [folder / part for part in sorted(set(read_json(index)["weight_map"].values()))]
 
 
-def load_shards(tensors: dict[str, torch.Tensor], reader: dcp.StorageReader) -> None:
-    """Fill `tensors`, which may be sharded in another way than the stored ones."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That no process group is used.
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
-
-
-def _shard_readers(reader: dcp.StorageReader) -> dict[str, Reader]:
+def _dcp_readers(reader: dcp.StorageReader) -> dict[str, Reader]:
     def join(name: str, stored: dcp.TensorStorageMetadata) -> torch.Tensor:
         tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-        load_shards({name: tensor}, reader)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # That no process group is used.
+            dcp.load({name: tensor}, storage_reader=reader, no_dist=True)
         return tensor
 
-    return {
-        name.removeprefix("model.").replace(".default", ""): partial(join, name, stored)  # As in an adapter's file.
-        for name, stored in reader.read_metadata().state_dict_metadata.items()
-        if name.startswith("model.") and isinstance(stored, dcp.TensorStorageMetadata)
-    }
+    entries = reader.read_metadata().state_dict_metadata.items()
+    return {name: partial(join, name, one) for name, one in entries if isinstance(one, dcp.TensorStorageMetadata)}
+
+
+def _of_the_model(readers: dict[str, Reader]) -> dict[str, Reader]:
+    """An adapter's tensors get the names that they have in its own file."""
+    own = (name for name in readers if name.startswith("model."))
+    return {name.removeprefix("model.").replace(".default", ""): readers[name] for name in own}

@@ -8,10 +8,10 @@ import contextlib
 import copy
 from pathlib import Path
 
+import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
@@ -32,7 +32,8 @@ from ..modeling.tensors import (
 )
 from ..storage import explain_write_errors
 from .layout import CheckpointLayout
-from .stored_tensors import SHARDS, load_shards, read_tensors
+from .shards import SHARDS, StoredShards, write_shards
+from .stored_tensors import read_tensors
 
 OPTIMIZER = "optimizer.pt"
 
@@ -55,7 +56,8 @@ def save_weights(
             model.save_pretrained(folder, state_dict=weights)
         else:
             names = {id(tensor): name for name, tensor in weights.items()}.values()
-            save_file({name: weights[name].contiguous() for name in names}, folder / "model.safetensors")
+            tensors = {name: weights[name].contiguous() for name in names}
+            safetensors.torch.save_file(tensors, folder / "model.safetensors")
         if deepspeed and (config := config_of(model)) is not None:
             config.dtype = torch.float32  # save_pretrained has noted that of the 16-bit working copy.
         if deepspeed or adapter:
@@ -77,16 +79,11 @@ def save_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
 def save_shards(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
     """Write the `sharded` layout. Every rank must call this."""
     tensors = _named_shards(model)
-    if rank() != 0:  # Buffers can differ between ranks. As under DDP, those of rank 0 count.
-        tensors = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     stored, rest = optimizer.state_dict(), {}
     for index, state in stored["state"].items():
         tensors |= {f"optimizer.{index}.{key}": value for key, value in state.items() if isinstance(value, DTensor)}
         rest[index] = {key: value for key, value in state.items() if not isinstance(value, DTensor)}
-    try:
-        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / SHARDS), save_distributed=True))
-    except dcp.CheckpointException as error:  # Callers explain a full disk, if they can see the cause.
-        raise next(cause for cause, _ in error.failures.values()) from error
+    write_shards(tensors, folder)
     if rank() == 0:
         torch.save(stored | {"state": rest}, folder / OPTIMIZER)
         _save_configs(model, folder)
@@ -95,7 +92,9 @@ def save_shards(model: torch.nn.Module, optimizer: torch.optim.Optimizer, folder
 def load_weights(model: torch.nn.Module, folder: Path, device: torch.device) -> None:
     """Every rank must call this."""
     if (folder / SHARDS).is_dir():
-        load_shards(_named_shards(model), dcp.HuggingFaceStorageReader(str(folder / SHARDS)))
+        shards = StoredShards(folder)
+        for name, target in _named_shards(model).items():
+            shards.fill(name, target)
     elif has_adapter(model) and (folder / ADAPTER_WEIGHTS).exists():
         reshard(model)
         stored = load_file(folder / ADAPTER_WEIGHTS)
@@ -124,12 +123,11 @@ def load_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
                 per_weight = value.ndim and value.shape == parameters[index].shape
                 state[key] = assign(torch.empty_like(parameters[index]), value) if per_weight else value.clone()
     if (folder / SHARDS).is_dir():
-        tensors, reader = {}, dcp.HuggingFaceStorageReader(str(folder / SHARDS))
-        for name in reader.read_metadata().state_dict_metadata:
+        shards = StoredShards(folder)
+        for name in shards.parts:
             kind, index, key = [*name.split(".", 2), ""][:3]
             if kind == "optimizer":
-                tensors[name] = stored["state"][int(index)][key] = torch.empty_like(parameters[int(index)])
-        load_shards(tensors, reader)
+                stored["state"][int(index)][key] = shards.fill(name, torch.empty_like(parameters[int(index)]))
     optimizer.load_state_dict(stored)
 
 

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
-from ..metrics.curves import draw, read_history
+from ..metrics.curves import draw
+from ..metrics.history import read_history
 from ..storage import explain_write_errors
 from ..text.display import printable
 

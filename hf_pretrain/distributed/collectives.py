@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from accelerate.utils import gather_object
 
@@ -65,6 +66,24 @@ def gather(value: Result) -> list[Result]:
     return gather_object([value]) if world_size() > 1 else [value]
 
 
+def vote(value: int, device: torch.device) -> Callable[[], int]:
+    """Start to find the highest value of all ranks. The function that is returned waits for it."""
+    if world_size() == 1:
+        return lambda: value
+    flag = torch.full((), value, device=device)
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    if not flag.is_cuda:
+        return lambda: int(flag)
+    on_host, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> int:
+        copied.synchronize()
+        return int(on_host)
+
+    return read
+
+
 def on_all(action: Callable[[], Result]) -> list[Result]:
     """Each rank's result. An `InputError` on one rank is raised on all, so that none is left waiting.
 
@@ -96,14 +115,14 @@ def on_main(action: Callable[[], Result]) -> Result:
 
 def announce_failure(message: str) -> None:
     """On rank 0, tell `main_fails_too`."""
-    if store := _store():
+    if store := job_store():
         store.set(f"hf_pretrain/failed/{digest(message)}", "")
 
 
 @functools.cache
 def main_fails_too(message: str) -> bool:
     """Whether rank 0 has the same error, or gets it in a moment. It uses no collective, so one rank can ask alone."""
-    store, deadline = _store(), time.monotonic() + _SAME_ERROR_SECONDS
+    store, deadline = job_store(), time.monotonic() + _SAME_ERROR_SECONDS
     with contextlib.suppress(dist.DistError):  # Rank 0 has left already, with the store.
         while store and not store.check([f"hf_pretrain/failed/{digest(message)}"]):
             if time.monotonic() > deadline:
@@ -112,19 +131,19 @@ def main_fails_too(message: str) -> bool:
     return True
 
 
-def _store() -> "dist.Store | None":
+def job_store() -> "dist.Store | None":
     """The key-value store through which the ranks found each other."""
     return dist.group.WORLD.get_group_store() if world_size() > 1 and dist.group.WORLD else None
 
 
 def _release_others() -> None:
-    if store := _store():
+    if store := job_store():
         for other in range(1, world_size()):
             store.set(f"hf_pretrain/go/{other}", "")
 
 
 def _wait_for_main() -> None:
     """Outside a collective, which would time out. The wait ends with an error if rank 0's node is lost."""
-    if store := _store():
+    if store := job_store():
         store.wait([key := f"hf_pretrain/go/{rank()}"], datetime.timedelta(days=7))
         store.delete_key(key)

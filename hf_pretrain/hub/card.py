@@ -14,7 +14,8 @@ from huggingface_hub.utils import validate_repo_id
 from tokenizers import Tokenizer
 
 from ..interfaces import HasNoiseSettings, Json
-from ..metrics.curves import corpus_names, draw, read_history
+from ..metrics.curves import corpus_names, draw
+from ..metrics.history import read_history
 from ..metrics.results import pooled_results, regressions, results_before, results_table
 from ..storage import atomic, digest, read_json, write_json
 from ..text.display import printable

@@ -5,18 +5,18 @@ import dataclasses
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from ..compat.launcher import signals_blocked
 from ..errors import InputError, first_line
+from ..remote.uploads import POLL_SECONDS
 from . import uploader
 
 BACKUP_FOLDER = "last-checkpoint"
-POLL_SECONDS = 0.1
 _ATTEMPTS = 5
 # An allow-list: a run's folder also holds logs and settings with local paths, and perhaps the user's own files.
 _PUBLISHED = (
@@ -69,6 +69,7 @@ class Repo:
     private: bool | None = None
     revision: str | None = None
     timeout: float = 600.0
+    full_name: str | None = None  # With its owner, once it is known to exist. The Hub allows 300 creations a day.
 
     def create(self) -> str:
         """Returns the full name, with its owner."""
@@ -115,7 +116,8 @@ class Repo:
             check()
             status, answer = _run_uploader({**job, **dataclasses.asdict(self)}, check)
             if status == 0:
-                return answer
+                self.full_name, _, address = answer.partition(" ")
+                return address or self.full_name
             retry_at = time.monotonic() + 2**attempt
             if status == uploader.REFUSED or attempt + 1 == attempts or retry_at >= deadline:
                 break
@@ -127,9 +129,7 @@ class Repo:
 
 def _run_uploader(job: Mapping[str, object], check: Callable[[], None]) -> tuple[int, str]:
     """Returns the uploader's exit status and its last line. If `check` raises, the uploader is killed."""
-    # The child inherits the blocked signals, which protects it until it has started and can ignore them.
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, uploader.STOP_SIGNALS)
-    try:
+    with signals_blocked(uploader.STOP_SIGNALS):
         process = subprocess.Popen(
             [sys.executable, "-m", uploader.__name__],
             stdin=subprocess.PIPE,
@@ -139,8 +139,6 @@ def _run_uploader(job: Mapping[str, object], check: Callable[[], None]) -> tuple
             env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             start_new_session=True,  # Out of reach of Ctrl-C, and of signals to the launcher's process group.
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     with process:
         try:
             assert process.stdin is not None

@@ -24,10 +24,24 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 def run(job: Json) -> str:
+    """Returns the repo's full name, and after publishing its address too."""
     from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError
 
     api = HfApi(token=job["token"])
+    repo_id = job["full_name"] or _create(api, job)
+    if job["task"] == "back_up":
+        _back_up(api, repo_id, job)
+    elif job["task"] == "squash":
+        api.super_squash_history(repo_id, branch=job["branch"], commit_message=job["message"])
+    elif job["task"] == "publish":
+        _publish(api, repo_id, job)
+        return f"{repo_id} {api.endpoint}/{repo_id}"
+    return repo_id
+
+
+def _create(api: "HfApi", job: Json) -> str:
+    from huggingface_hub.errors import HfHubHTTPError
+
     url = api.create_repo(job["name"], private=job["private"], exist_ok=True)
     try:  # create_repo ignores a permission error if the repo can be read.
         api.auth_check(url.repo_id, write=True)
@@ -36,13 +50,6 @@ def run(job: Json) -> str:
             raise
     if job["revision"]:
         api.create_branch(url.repo_id, branch=job["revision"], exist_ok=True)
-    if job["task"] == "back_up":
-        _back_up(api, url.repo_id, job)
-    elif job["task"] == "squash":
-        api.super_squash_history(url.repo_id, branch=job["branch"], commit_message=job["message"])
-    elif job["task"] == "publish":
-        _publish(api, url.repo_id, job)
-        return str(url)
     return url.repo_id
 
 

@@ -1,25 +1,21 @@
-"""Read runs' histories, and draw them."""
+"""Draw runs' histories."""
 
-import contextlib
 import itertools
-import json
 import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import InputError
-from ..storage import read_json
+from .history import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-HISTORY = "metrics.jsonl"
 PER_CORPUS = ("loss", "accuracy", "bits_per_byte")
-History = list[dict[str, Any]]
 AXES = {
     "step": ("step", "Step"),
     "tokens": ("tokens_seen", "Tokens"),
@@ -27,20 +23,6 @@ AXES = {
 }
 _LABELS = {"loss": "Loss (nats per token)", "accuracy": "Token accuracy", "bits_per_byte": "Bits per byte"}
 _CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "WenQuanYi Zen Hei")
-
-
-def read_history(run: Path) -> History:
-    """The log lines of a run, finished or not, ours or the stock Trainer's."""
-    history: History = []
-    if (run / HISTORY).exists():
-        for line in (run / HISTORY).read_text(encoding="utf-8").splitlines():
-            with contextlib.suppress(ValueError):  # A kill can cut the last line short.
-                history.append(json.loads(line))
-        return history
-    for state in [*run.glob("trainer_state.json"), *run.glob("checkpoint-*/trainer_state.json")]:
-        with contextlib.suppress(ValueError):
-            history = max(history, read_json(state)["log_history"], key=len)
-    return history
 
 
 def corpus_names(line: Mapping[str, object]) -> list[str]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from ..interfaces import Json
-from .curves import History, corpus_names
+from .curves import corpus_names
+from .history import History
 
 _METRICS = {
     "loss": ("Loss", "{:.4f}"),

@@ -9,7 +9,8 @@ from ..checkpointing.manifest import checkpoints_in
 from ..checkpointing.weights import save_weights
 from ..distributed.collectives import on_main, rank
 from ..interfaces import tokenizer_of
-from ..metrics.curves import corpus_names, draw, read_history
+from ..metrics.curves import corpus_names, draw
+from ..metrics.history import read_history
 from ..metrics.results import as_columns, regressions, results_before, results_table
 from ..modeling.lora import has_adapter, merged_copy
 from ..modeling.tensors import full_state_dict

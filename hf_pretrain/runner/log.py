@@ -11,7 +11,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..distributed.collectives import rank
 from ..errors import first_few
-from ..metrics.curves import HISTORY, PER_CORPUS, History, corpus_names
+from ..metrics.curves import PER_CORPUS, corpus_names
+from ..metrics.history import HISTORY, History
 from ..metrics.meters import duration
 from ..metrics.results import pooled_results
 from ..storage import atomic

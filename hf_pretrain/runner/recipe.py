@@ -29,7 +29,7 @@ from ..distributed.cache_locks import check_cache_locks
 from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
-from ..metrics.curves import History
+from ..metrics.history import History
 from ..metrics.results import as_columns, results_table
 from ..modeling.init import initialize_output_bias
 from ..modeling.lora import train_in_fp32

@@ -12,15 +12,16 @@ from typing import Self
 
 import psutil
 import torch
-import torch.distributed as dist
 
-from ..distributed.collectives import rank, world_size
+from ..compat.launcher import outlast_launcher
+from ..distributed.collectives import rank, vote, world_size
 
 logger = logging.getLogger(__name__)
 
 STOPPED_EXIT_STATUS = 75  # EX_TEMPFAIL: try again later.
 DATA_FAILURE = "data that cannot be read"
-_REASONS = [None, "--max_runtime", "SIGUSR1", "SIGTERM", "SIGINT", DATA_FAILURE]
+LEASE_LOST = "another job that has taken over --remote_dir"
+_REASONS = [None, "--max_runtime", "SIGUSR1", "SIGTERM", "SIGINT", DATA_FAILURE, LEASE_LOST]
 _SAME_CTRL_C_SECONDS = 0.3  # A launcher may pass on the one that this process has just had from the terminal.
 
 
@@ -39,6 +40,7 @@ class StopRequests:
         self.at_once = False  # Raise `Stopped` from the signal handler: nothing would be lost.
         self._depth = 0
         self._pending: Callable[[], int]
+        self._signalled: int
         self._forget()
 
     def __enter__(self) -> Self:
@@ -61,6 +63,7 @@ class StopRequests:
     def begin_training(self, max_runtime: float | None, timeout: float, device: torch.device) -> None:
         """From now on there is progress to lose, so a request waits for the end of a step."""
         self.max_runtime, self.timeout, self.device, self.at_once = max_runtime, timeout, device, False
+        outlast_launcher()
 
     def agree(self, step: int) -> bool:
         """Whether any rank was asked to stop. Every rank must call this after each step.
@@ -69,7 +72,7 @@ class StopRequests:
         names resolve to loopback. On a GPU it is read one step later, so that the host need not wait for it.
         """
         late = self.max_runtime is not None and time.time() >= self._process_start + self.max_runtime
-        answer = self._vote(self._signalled or int(late))
+        answer = vote(self._signalled or int(late), self.device)
         if self.reads_late():
             answer, self._pending = self._pending, answer
         return self._adopt(answer(), f"after step {step}")
@@ -78,15 +81,15 @@ class StopRequests:
         return world_size() > 1 and self.device.type == "cuda"
 
     def request(self, reason: str) -> None:
-        """Ask to stop, as a signal does."""
-        self._signalled = _REASONS.index(reason)
+        """Ask to stop, as a signal does. The most urgent reason stands: a launcher answers Ctrl-C with SIGTERM."""
+        self._signalled = max(self._signalled, _REASONS.index(reason))
 
     def is_signalled(self) -> bool:
         return bool(self._signalled)
 
     def raise_if_signalled(self) -> None:
         """For an evaluation, between batches. Every rank must call this. The time limit lets it finish."""
-        if self._adopt(self._vote(self._signalled)(), "during an evaluation"):
+        if self._adopt(vote(self._signalled, self.device)(), "during an evaluation"):
             raise Stopped
 
     @contextlib.contextmanager
@@ -113,23 +116,6 @@ class StopRequests:
         self._ctrl_c_at: float | None = None
         self._pending = lambda: 0
 
-    def _vote(self, request: int) -> Callable[[], int]:
-        """Start to find the most urgent request of all ranks. The function that is returned waits for it."""
-        if world_size() == 1:
-            return lambda: request
-        flag = torch.full((), request, device=self.device)
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
-        if not flag.is_cuda:
-            return lambda: int(flag)
-        on_host, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record()
-
-        def read() -> int:
-            copied.synchronize()
-            return int(on_host)
-
-        return read
-
     def _adopt(self, request: int, when: str) -> bool:
         if request:
             self.reason, self._asked_at = _REASONS[request], self._asked_at or time.monotonic()
@@ -145,7 +131,7 @@ class StopRequests:
             return
         if number == signal.SIGINT:
             self._on_ctrl_c()
-        self._signalled = _REASONS.index(signal.Signals(number).name)
+        self.request(signal.Signals(number).name)
         self._asked_at = self._asked_at or time.monotonic()
         if self.at_once:
             self._interrupt()
