@@ -77,10 +77,14 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(temporary)
 
 
+def json_bytes(value: object) -> bytes:
+    """A file name's stray bytes become JSON's own escapes."""
+    return (json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace")
+
+
 def write_json(path: Path, value: object) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"
-    with atomic(path) as temporary:  # A file name's stray bytes become JSON's own escapes.
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with atomic(path) as temporary:
+        temporary.write_bytes(json_bytes(value))
 
 
 def read_json(path: "AnyPath") -> Any:

@@ -1,7 +1,9 @@
 """A checkpoint's files: their names, and whether they are all there and intact."""
 
+import json
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
@@ -9,13 +11,13 @@ import safetensors
 from ..compat.trainer import PICKLED_ARGUMENTS
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import check_format_version, checksum, digest, read_json, write_json
+from ..storage import atomic, check_format_version, checksum, digest, json_bytes, read_json, write_json
 
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 TRAINER_STATE = "trainer_state.json"
 SETTINGS = "settings.json"  # It lies beside the checkpoints, and has the full local paths.
-_START = ".start.json"
+START = ".start.json"
 
 
 class DamagedCheckpoint(InputError):
@@ -24,16 +26,23 @@ class DamagedCheckpoint(InputError):
 
 def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    found = (path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
-    return dict(sorted((int(path.name.partition("-")[2]), path) for path in found if path.is_dir()))
+    found = ((step_of(path.name), path) for path in output_dir.glob("checkpoint-*") if path.is_dir())
+    return dict(sorted((step, path) for step, path in found if step is not None))
+
+
+def step_of(name: str) -> int | None:
+    """None unless it is the name of a checkpoint's folder."""
+    return int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", name)) else None
 
 
 def read_manifest(folder: Path) -> Json:
     """Empty for a checkpoint of the stock Trainer."""
-    if not (folder / MANIFEST).exists():
-        return {}
+    return parse_manifest((folder / MANIFEST).read_bytes(), folder) if (folder / MANIFEST).exists() else {}
+
+
+def parse_manifest(content: bytes, folder: object) -> Json:
     try:
-        manifest = read_json(folder / MANIFEST)
+        manifest = json.loads(content)
         version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{MANIFEST} is damaged") from None
@@ -41,6 +50,30 @@ def read_manifest(folder: Path) -> Json:
     if manifest.pop("digest", None) != digest(manifest):
         raise DamagedCheckpoint(f"{MANIFEST} is damaged")
     return manifest
+
+
+def encode_manifest(manifest: Json) -> bytes:
+    return json_bytes(manifest | {"digest": digest(manifest)})
+
+
+def write_manifest(folder: Path, manifest: Json) -> None:
+    with atomic(folder / MANIFEST) as draft:
+        draft.write_bytes(encode_manifest(manifest))
+
+
+def saved_at(manifest: Json) -> tuple[float, int]:
+    """Orders a run's checkpoints, also across branches. One of an earlier release has only its step."""
+    return manifest.get("saved_at", 0), manifest.get("step", 0)
+
+
+def run_of(manifest: Json) -> str:
+    """What all checkpoints of a run have in common."""
+    return manifest.get("run") or digest(manifest.get("model"), manifest.get("settings"), manifest.get("origin"))
+
+
+def describe_files(folder: Path, names: Iterable[str]) -> Json:
+    """A manifest's `files`."""
+    return {name: {"bytes": (folder / name).stat().st_size, "xxh3_128": checksum(folder / name)} for name in names}
 
 
 def read_settings(path: Path) -> Json:
@@ -52,12 +85,12 @@ def read_settings(path: Path) -> Json:
 
 def record_start(run: Path, name: str) -> None:
     """`settings.json` has the starting model as it was typed, which may be a path from another working folder."""
-    write_json(run / _START, {"path": str(Path(name).absolute()) if Path(name).exists() else None})
+    write_json(run / START, {"path": str(Path(name).absolute()) if Path(name).exists() else None})
 
 
 def recorded_start(run: Path) -> str | None:
     """The model that the run in this folder continues. A folder that is gone never looks like a Hub id."""
-    typed, full = read_settings(run / SETTINGS).get("model_name_or_path"), read_settings(run / _START).get("path")
+    typed, full = read_settings(run / SETTINGS).get("model_name_or_path"), read_settings(run / START).get("path")
     return full if full and (Path(full).exists() or not (typed and Path(typed).exists())) else typed
 
 

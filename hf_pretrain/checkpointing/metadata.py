@@ -26,6 +26,9 @@ class Switches:
     selects_strictly: bool = True  # As `Selection.strict`.
     unescapes_wiki_text: bool = True  # WikiExtractor's `&amp;` becomes `&`.
     starts_unindexed_documents: bool = True  # In a file with no index, a start token also follows each end token.
+    saves_in_background: bool = (
+        True  # A recipe does, where the host has the memory, unless `--background_save` is given.
+    )
 
 
 @dataclasses.dataclass(frozen=True)

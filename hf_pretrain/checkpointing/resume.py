@@ -55,9 +55,11 @@ def choose_checkpoint(output_dir: Path, wanted: str | bool | None, token: str | 
             )
         return Checkpoint.open(folder)
     except DamagedCheckpoint as damage:
-        raise InputError(
-            f"{wanted} is not a valid checkpoint: {damage}. Name another with --resume_from_checkpoint."
-        ) from None
+        raise not_valid(wanted, damage) from None
+
+
+def not_valid(wanted: object, damage: DamagedCheckpoint) -> InputError:
+    return InputError(f"{wanted} is not a valid checkpoint: {damage}. Name another with --resume_from_checkpoint.")
 
 
 def _from_hub(output_dir: Path, address: str, token: str | None) -> Checkpoint:

@@ -1,130 +1,173 @@
-"""Make a checkpoint appear whole or not at all, and delete old ones."""
+"""Make a checkpoint appear whole or not at all, while training waits or goes on."""
 
+import collections
 import contextlib
-import dataclasses
-import itertools
 import logging
 import shutil
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import TypeVar
+
+import torch
 
 from .. import __version__
+from ..compat.deferred_writes import DeferredWrites
 from ..compat.trainer import STAGING
-from ..distributed.collectives import on_all, on_main, rank, world_size
-from ..errors import InputError
-from ..hub.backup import Backup
+from ..distributed.channel import Channel
+from ..distributed.collectives import on_all, rank, vote, world_size
+from ..distributed.disks import Disks, check_shared
 from ..interfaces import Json
-from ..storage import checksum, digest, explain_write_errors, is_visible, remove, sync, write_json
-from .manifest import FORMAT_VERSION, MANIFEST, DamagedCheckpoint, check_files, checkpoints_in, read_manifest
+from ..modeling.tensors import gathering_into
+from ..remote.uploads import UploadQueue
+from ..storage import explain_write_errors, remove, sync
+from .manifest import FORMAT_VERSION, checkpoints_in, describe_files, write_manifest
+from .rotation import Retention, rotate, set_aside
 
 logger = logging.getLogger(__name__)
 
-_SHARED_WAIT_SECONDS = 30
+Result = TypeVar("Result")
 
 
-@dataclasses.dataclass
 class CheckpointManager:
-    """Saves a run's checkpoints, backs them up to the Hub, and deletes old ones. Every rank makes the same calls."""
+    """Saves a run's checkpoints, hands them to rank 0's `uploads`, and deletes old ones.
 
-    folder: Path
-    limit: int | None  # How many checkpoints to keep. None keeps all.
-    facts: Json  # What each manifest says about the run.
-    keep_steps: Collection[int | None]  # These are never deleted.
-    backup: Backup | None  # Only rank 0 has one.
-    best_step: int | None = None
+    Every rank makes the same calls. Each writes into a hidden folder. A thread then flushes the files, lists their
+    checksums and renames the folder. In a background save, it also writes the tensors, from a copy. One runs at a time.
+    """
 
-    def save(self, step: int, write: Callable[[Path], None], best_step: int | None = None) -> None:
-        checkpoint = save_checkpoint(self.folder, step, write, self.facts)
-        logger.info("Saved %s.", checkpoint)
-        self.best_step = best_step
-        if self.backup is not None:
-            self.backup.submit(checkpoint)
-        if rank() == 0:
-            self._rotate()
+    def __init__(
+        self, folder: Path, disks: Disks, retention: Retention, uploads: Sequence[UploadQueue], device: torch.device
+    ) -> None:
+        self.folder, self.disks, self.retention, self.uploads, self._device = folder, disks, retention, uploads, device
+        self._channel, self._deferred = Channel(range(world_size())), DeferredWrites()
+        self._pending: tuple[Future[None], Callable[[], object]] | None = None
+        self._is_running: Callable[[], int] = lambda: True
 
-    def wait_for_backup(self, give_up: Callable[[], bool]) -> None:
-        backup, self.backup = self.backup, None
-        if backup is not None:
-            backup.wait(give_up)
-            self._rotate()
+    def save(
+        self, step: int, write: Callable[[Path], None], facts: Json, on_saved: Callable[[], object] | None = None
+    ) -> None:
+        """`facts` go into the manifest. With `on_saved`, the save goes on in the background.
 
-    def _rotate(self) -> None:
-        keep = {f"checkpoint-{step}" for step in (*self.keep_steps, self.best_step)}
-        rotate(self.folder, self.limit, keep | (self.backup.in_use() if self.backup else set()))
+        `poll` or `wait` then calls that, on all ranks at the same step.
+        """
+        self.wait()
+        draft, guarded = self.folder / STAGING / f"checkpoint-{step}", explain_write_errors(self.folder)
+        try:
+            on_all(guarded(lambda: self._begin(draft)))
+            check_shared(draft, self.folder)
+            with contextlib.ExitStack() as stack:
+                if on_saved:
+                    stack.enter_context(self._deferred.collecting(draft))
+                    stack.enter_context(gathering_into(self._deferred.keep))
+                on_all(guarded(lambda: write(draft)))
+        except BaseException:
+            self._discard(draft)
+            raise
+        done = Future[None]()
+        manifest = {"format_version": FORMAT_VERSION, "package_version": __version__, "step": step} | facts
+        self._pending, self._is_running = (done, on_saved or bool), lambda: True
+        threading.Thread(target=self._complete, args=(draft, manifest, done), daemon=True).start()
+        if not on_saved:
+            self.wait()
 
+    def poll(self, reads_late: bool = False) -> None:
+        """After each step. If it `reads_late`, the ranks' answer is that of the step before, and nothing waits."""
+        if self._pending is not None:
+            answer = vote(int(not self._pending[0].done()), self._device)
+            if reads_late:
+                answer, self._is_running = self._is_running, answer
+            if not answer():
+                (done, on_saved), self._pending = self._pending, None
+                done.result()
+                on_saved()
 
-def check_shared(new: Path, output_dir: Path) -> None:
-    """Refuse a folder in which some rank cannot see what rank 0 has just made. Every rank must call this."""
+    def wait(self) -> None:
+        """Until the last save is whole on disk, or raises its error. The votes notice a rank that has died."""
+        while self._pending is not None:
+            wait([self._pending[0]], timeout=1)
+            self.poll()
 
-    def check() -> None:
-        if not is_visible(new, _SHARED_WAIT_SECONDS):
-            raise InputError(f"Rank {rank()} does not see {output_dir}. Put it on a file system that all nodes share.")
+    def abandon(self, seconds: float) -> None:
+        """After an error, on any rank alone: the last save may still end, if the other ranks do their part in time."""
+        if self._pending is not None:
+            (done, _), self._pending = self._pending, None
+            wait([done], seconds)
+            self._channel.close()
+            wait([done])
 
-    on_all(check)
+    def finish(self) -> None:
+        """At the end of training: wait, and free the buffers."""
+        self.wait()
+        self._deferred = DeferredWrites()
 
+    def wait_for_uploads(self, give_up: Callable[[], bool]) -> None:
+        """Rank 0 may call this alone."""
+        for uploads in self.uploads:
+            uploads.drain(give_up)
+        if self.uploads and self._pending is None:
+            self._rotate(())
 
-def save_checkpoint(output_dir: Path, step: int, write: Callable[[Path], None], facts: Json) -> Path:
-    """Have every rank `write` into one hidden folder, then flush it, list it with `facts`, and rename it."""
-    final = output_dir / f"checkpoint-{step}"
-    draft = output_dir / STAGING / final.name
+    def _rotate(self, in_use: Collection[str]) -> None:
+        if self.disks.is_owner:
+            rotate(self.folder, self.retention, in_use, self.disks.are_separate)
 
-    guarded = explain_write_errors(output_dir)
+    def _submit(self, checkpoint: Path) -> set[str]:
+        """Returns the checkpoints that wait for an upload, or are in one."""
+        for uploads in self.uploads:
+            uploads.submit(checkpoint)
+        return set().union(*(uploads.in_use() for uploads in self.uploads))
 
-    def begin() -> None:
-        remove(draft.parent)
-        draft.mkdir(parents=True)
+    def _begin(self, draft: Path) -> None:
+        if self.disks.is_owner:
+            remove(draft.parent)
+            draft.mkdir(parents=True)
 
-    def commit(listed: list[Json]) -> None:
-        files = dict(sorted(item for part in listed for item in part.items()))
-        if not files:
-            raise RuntimeError(f"Nothing was written into {draft}.")
-        manifest: Json = {"format_version": FORMAT_VERSION, "package_version": __version__, "step": step}
-        manifest |= facts | {"files": files}
-        write_json(draft / MANIFEST, manifest | {"digest": digest(manifest)})
-        for later, folder in checkpoints_in(output_dir).items():
-            if later >= step:
-                _set_aside(folder)
-        draft.rename(final)
-        sync(output_dir)
-
-    try:
-        on_main(guarded(begin))
-        check_shared(draft, output_dir)
-        on_all(guarded(lambda: write(draft)))
-        names = on_main(lambda: sorted(str(path.relative_to(draft)) for path in draft.rglob("*")))
-        listed = on_all(guarded(lambda: _flush_and_list(draft, names[rank() :: world_size()])))
-        on_main(guarded(lambda: commit(listed)))
-    finally:
-        if rank() == 0:
+    def _discard(self, draft: Path) -> None:
+        if self.disks.is_owner:
             shutil.rmtree(draft.parent, ignore_errors=True)
-    return final
+
+    def _complete(self, draft: Path, manifest: Json, done: Future[None]) -> None:
+        def together(action: Callable[[], Result]) -> list[Result]:
+            return self._channel.on_all(explain_write_errors(self.folder)(action))
+
+        disks, final = self.disks, self.folder / draft.name
+        try:
+            together(self._deferred.write)
+            names = together(lambda: _names_in(draft) if disks.is_owner else [])[disks.owner_of[rank()]]
+            share = names[disks.ranks_here.index(rank()) :: len(disks.ranks_here)]
+            listed = together(lambda: _flush_and_list(draft, share))
+            files = dict(sorted(collections.ChainMap(*listed).items()))  # Of a file on two disks, the first counts.
+            together(lambda: _commit(draft, final, manifest | {"files": files}) if disks.is_owner else None)
+            logger.info("Saved %s.", final)
+            in_use = together(lambda: self._submit(final))[0]
+            self._discard(draft)
+            together(lambda: self._rotate(in_use))
+        except BaseException as error:
+            self._discard(draft)
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
 def _flush_and_list(folder: Path, names: list[str]) -> Json:
     for name in names:
         sync(folder / name)
-    files = [name for name in names if (folder / name).is_file()]
-    return {name: {"bytes": (folder / name).stat().st_size, "xxh3_128": checksum(folder / name)} for name in files}
+    return describe_files(folder, [name for name in names if (folder / name).is_file()])
 
 
-def _set_aside(folder: Path) -> None:
-    """A checkpoint at or past the step being saved is damaged, or from a branch that the run has abandoned."""
-    names = (folder.parent / "set-aside" / f"{folder.name}.{number}" for number in itertools.count(1))
-    target = next(name for name in names if not name.exists())
-    target.parent.mkdir(exist_ok=True)
-    folder.rename(target)
-    logger.warning("Moved %s to %s, since the run has gone on from an earlier step.", folder.name, target)
-
-
-def rotate(output_dir: Path, limit: int | None, keep: Collection[str]) -> None:
-    """Delete all but the newest `limit` checkpoints and those named in `keep`. A damaged one takes no place."""
-    valid = 0
-    for folder in reversed(checkpoints_in(output_dir).values()) if limit else ():
-        if valid < (limit or 0):
-            with contextlib.suppress(DamagedCheckpoint):
-                check_files(folder, read_manifest(folder), checksums=False)
-                valid += 1
-        elif folder.name not in keep:
-            trash = output_dir / ".deleting"
-            remove(trash)
-            remove(folder.rename(trash))
+def _commit(draft: Path, final: Path, manifest: Json) -> None:
+    """A checkpoint at or past this step is damaged, or from a branch that the run has abandoned."""
+    if not manifest["files"]:
+        raise RuntimeError(f"Nothing was written into {draft}.")
+    write_manifest(draft, manifest)
+    for step, folder in checkpoints_in(final.parent).items():
+        if step >= manifest["step"]:
+            set_aside(folder)
+    draft.rename(final)
+    sync(final.parent)

@@ -2,12 +2,15 @@
 
 import contextlib
 import subprocess
+import threading
 import uuid
 from pathlib import Path
 from typing import Literal
 
+from ..interfaces import Json
 from ..storage import write_json
 
+STATUS, LOG = "status.json", "train.log"
 _KILLED = "The process ended without a status: it was killed, ran out of memory, or the disk is full."
 _OTHER_RANK = ".failed-on-another-rank"
 _WATCH = 'trap "" TERM USR1; read -r _ || mv -f "$0" "$2" || mv -f "$1" "$2"'
@@ -27,8 +30,10 @@ class StatusFile:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._spare = folder / "status.json", folder / f".failed-{uuid.uuid4().hex}"
-        self._other_rank = folder / _OTHER_RANK
+        self._path, self._spare = folder / STATUS, folder / f".failed-{uuid.uuid4().hex}"
+        self._other_rank, self._lock = folder / _OTHER_RANK, threading.Lock()
+        self._status: Json = {}  # Empty once another file has taken its place.
+        self._notes: Json = {}
         self._previous = self._path.read_bytes() if self._path.exists() else None
         for stale in folder.glob(".failed-*"):
             stale.unlink(missing_ok=True)
@@ -43,10 +48,22 @@ class StatusFile:
         )
 
     def write(self, status: Literal["running", "stopped", "finished", "failed"], reason: str | None = None) -> None:
-        if self._other_rank.exists():
-            self._other_rank.replace(self._path)
-            return
-        write_json(self._path, {"status": status} | ({"reason": reason} if reason else {}))
+        with self._lock:
+            self._status = {}
+            if self._other_rank.exists():
+                self._other_rank.replace(self._path)
+                return
+            write_json(
+                self._path, (values := {"status": status} | ({"reason": reason} if reason else {})) | self._notes
+            )
+            self._status = values
+
+    def note(self, notes: Json) -> None:
+        """From any thread: what the file says beside the status."""
+        with self._lock:
+            self._notes = notes
+            if self._status:
+                write_json(self._path, self._status | notes)
 
     def fail(self, reason: str) -> None:
         try:
@@ -65,6 +82,7 @@ class StatusFile:
 
     def restore(self) -> None:
         """For a start that was refused: the run is as it was."""
+        self._status = {}
         self._other_rank.unlink(missing_ok=True)
         if self._previous is None:
             self._path.unlink(missing_ok=True)
@@ -72,6 +90,7 @@ class StatusFile:
             self._path.write_bytes(self._previous)
 
     def close(self) -> None:
+        self._status = {}
         self._spare.unlink(missing_ok=True)
         with contextlib.suppress(BrokenPipeError):
             self._watcher.communicate(b"\n")

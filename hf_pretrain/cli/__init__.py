@@ -100,7 +100,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output", default="report.png", metavar="FILE", help="A .png, .svg or .pdf.")
 
     add = command("export", "Make a stock model, or a GGUF file, from a checkpoint. From several, make their mean.")
-    add("sources", nargs="+", metavar="SOURCE", help="A run's output_dir, or a checkpoint of any back end.")
+    add(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="A run's output_dir or remote_dir, or a checkpoint of any back end.",
+    )
     add("--output", "--output_dir", required=True, metavar="DIR", help="A new folder. For GGUF, also NAME.gguf.")
     add("--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp.")
     dtypes = ("float32", "bfloat16", "float16", "fp32", "bf16", "fp16")

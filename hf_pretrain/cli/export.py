@@ -1,7 +1,9 @@
 """`hf-pretrain export`."""
 
 import argparse
+import contextlib
 import importlib.util
+import tempfile
 from pathlib import Path
 
 import torch
@@ -13,12 +15,23 @@ from ..errors import InputError, first_line
 from ..export.folder import write_folder
 from ..export.sources import Source, check_together
 from ..export.stock_model import StockModel
-from ..storage import atomic, explain_write_errors, locked
+from ..remote.paths import is_url
+from ..storage import atomic, cache_folder, explain_write_errors, locked
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def run(args: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        download = Path()
+        if any(map(is_url, args.sources)):  # In the cache, since /tmp is often small.
+            with explain_write_errors(cache_folder(), "Nothing was written."):
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                download = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder())))
+        _export(args, download)
+
+
+def _export(args: argparse.Namespace, download: Path) -> None:
     transformers.utils.logging.disable_progress_bar()
     output, is_gguf = Path(args.output).expanduser().resolve(), args.format == "gguf"
     if output.suffix == ".gguf" and not is_gguf:
@@ -28,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     target = output / "model.gguf" if is_gguf and output.suffix != ".gguf" else output
     _check_free(target)
     try:
-        sources = [Source.named(name) for name in args.sources]
+        sources = [Source.fetched(name, download) if is_url(name) else Source.named(name) for name in args.sources]
         check_together(sources, args.trust_remote_code)
         if is_gguf:
             from ..export.gguf_file import check_architecture, write_gguf

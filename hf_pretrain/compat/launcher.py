@@ -19,9 +19,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _LAUNCHER = re.compile(r"accelerate(\S* |-|\.commands\.)launch|torchrun|torch\.distributed\.run")
 _MARGIN_SECONDS = 2
 _LONGEST_PAUSE = 900  # Seconds. A rank that hangs is killed after all.
-_NOTICE = (
-    b"\nPausing the launcher, which would kill the run now. It goes on once the run has saved, or with `fg`.\n"
-)
+_NOTICE = b"\nPausing the launcher, which would kill the run now. It goes on once the run has saved, or with `fg`.\n"
 
 
 @functools.cache

@@ -1,13 +1,14 @@
 """The stock Trainer, with the private steps that `PretrainTrainer` changes turned into methods to override."""
 
 import abc
+import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerControl
 
 from ..interfaces import Batch
 
@@ -44,12 +45,31 @@ class ExtensibleTrainer(Trainer, abc.ABC):
     def load_optimizer(self, checkpoint: Path) -> bool: ...
 
     @abc.abstractmethod
+    def model_saved(self) -> None:
+        """Called once a script's `save_model` has written into `output_dir`."""
+
+    @abc.abstractmethod
     def may_have_unused_parameters(self) -> bool:
         """Asked in the constructor, unless `ddp_find_unused_parameters` settles it."""
 
     def write_checkpoint_files(self) -> None:
         """Write the stock files into `STAGING/checkpoint-N`."""
         super()._save_checkpoint(self.model_wrapped, None)
+
+    def after_save(self) -> Callable[[], object]:
+        """A function that calls the callbacks' `on_save` at a later step, with the state of this one."""
+        state, handler = copy.copy(self.state), self.callback_handler
+        return lambda: handler.call_event("on_save", self.args, state, self.control)
+
+    def hold_back_on_save(self) -> None:
+        """The stock code calls `on_save` as soon as `save_checkpoint` has returned. Make that one call do nothing."""
+
+        def skip(*_: object) -> TrainerControl:
+            del self.callback_handler.on_save
+            self.control.should_save = False
+            return self.control
+
+        self.callback_handler.on_save = skip  # type: ignore[method-assign, assignment]
 
     def save_without_pushing(self) -> None:
         self.save_model(_internal_call=True)
@@ -58,6 +78,8 @@ class ExtensibleTrainer(Trainer, abc.ABC):
         folder = Path(output_dir or str(self.args.output_dir))
         if not self.save_weights(folder, in_checkpoint=folder.parent.name == STAGING):
             super().save_model(output_dir, _internal_call=True)
+        if not _internal_call and folder == Path(str(self.args.output_dir)):
+            self.model_saved()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
 

@@ -15,11 +15,13 @@ from ..checkpointing.identity import config_differences
 from ..checkpointing.manifest import MANIFEST, DamagedCheckpoint, read_settings, recorded_start
 from ..checkpointing.metadata import Origin
 from ..checkpointing.pretrained import tokenizer_source
+from ..checkpointing.remote.reading import OPTIMIZER_FILES, download_run
+from ..checkpointing.remote.stored import RemoteRun
 from ..checkpointing.resume import newest_checkpoint
 from ..errors import InputError
 from ..interfaces import Json
 from ..modeling.lora import ADAPTER_CONFIG
-from ..storage import read_json
+from ..storage import digest, read_json
 from ..text.tokenization.tokenizers import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,12 @@ class Source:
         if not has_model:
             raise InputError(f"{name} holds no model and no valid checkpoint. Name a run's output_dir.")
         return cls(folder, newest)
+
+    @classmethod
+    def fetched(cls, url: str, download: Path) -> Self:
+        """The same for a remote run. The checkpoints of one run share a folder in `download`, as on a disk."""
+        folder = download / digest(str(RemoteRun.named(url)[0]))
+        return cls(*download_run(url, folder, OPTIMIZER_FILES, final=True))
 
     @property
     def is_adapter(self) -> bool:

@@ -90,7 +90,7 @@ class SmoothedMetrics:
 
     def _warn_of_spike(self, number: int, loss: float) -> None:
         losses = [step.loss for step in self._steps]
-        if len(losses) < min(self.window, 10) or rank() != 0:
+        if len(losses) < min(self.window, 10) or rank() != 0 or getattr(self.args, "skip_spikes", False):
             return
         median = statistics.median(losses)
         spread = statistics.median(abs(value - median) for value in losses)

@@ -1,10 +1,11 @@
 """Move tensors between their whole form and the shards of a back end, one tensor at a time."""
 
 import contextlib
+import contextvars
 import ctypes
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -22,6 +23,7 @@ from ..storage import digest, explain_write_errors
 
 _LARGE_BYTES = 1 << 20
 _SAMPLED_VALUES = 1024
+_to_host = contextvars.ContextVar[Callable[[torch.Tensor], torch.Tensor]]("to_host", default=torch.Tensor.cpu)
 
 
 def reshard(model: torch.nn.Module) -> None:
@@ -74,7 +76,17 @@ def to_main(tensor: torch.Tensor) -> torch.Tensor:
     whole = tensor.detach()
     if isinstance(whole, DTensor):  # With offloading it is on the CPU.
         whole = cast(DTensor, whole.to(whole.device_mesh.device_type)).full_tensor()
-    return whole.cpu() if rank() == 0 else torch.empty(0)
+    return _to_host.get()(whole) if rank() == 0 else torch.empty(0)
+
+
+@contextlib.contextmanager
+def gathering_into(copy: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """In the block, `to_main` uses `copy` to bring a tensor into host memory."""
+    token = _to_host.set(copy)
+    try:
+        yield
+    finally:
+        _to_host.reset(token)
 
 
 def full_state_dict(

@@ -195,6 +195,10 @@ def is_url(name: object) -> bool:
     return isinstance(name, str) and bool(_URL.match(name))
 
 
+def is_hub_repo(url: str) -> bool:
+    return url.startswith("hf://") and not url.startswith("hf://buckets/")
+
+
 def as_path(name: PathLike | RemotePath, hub_token: str | None = None, pinned: bool = True) -> AnyPath:
     """A repo on the Hub is `pinned` to its current commit, to which nothing can be written."""
     if isinstance(name, RemotePath):
@@ -214,7 +218,7 @@ def as_path(name: PathLike | RemotePath, hub_token: str | None = None, pinned: b
     except (ImportError, ValueError) as error:
         advice = ' Run: pip install "hf_pretrain[s3]"' * url.startswith("s3")
         raise InputError(f"Cannot open {url}: {first_line(error)}.{advice}") from None
-    if pinned and url.startswith("hf://") and not url.startswith("hf://buckets/"):
+    if pinned and is_hub_repo(url):
         path, store.is_immutable = retried(url, lambda: _at_current_commit(fs, path)), True
     return RemotePath(store, path.rstrip("/"))
 

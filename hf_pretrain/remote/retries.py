@@ -30,9 +30,13 @@ class Unreachable(InputError):
     """A server has not answered for minutes. The same command may work later."""
 
 
-def retried(name: object, call: Callable[[], Result]) -> Result:
-    """The result of `call`, which asks a server for `name`."""
-    seconds = float(os.environ.get("HF_PRETRAIN_RETRY_SECONDS", _RETRY_SECONDS))
+def retry_seconds() -> float:
+    return float(os.environ.get("HF_PRETRAIN_RETRY_SECONDS", _RETRY_SECONDS))
+
+
+def retried(name: object, call: Callable[[], Result], patient: bool = True) -> Result:
+    """The result of `call`, which asks a server for `name`. Unless `patient`, the caller does the waiting."""
+    seconds = retry_seconds() * patient
 
     def warn(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
@@ -51,6 +55,8 @@ def retried(name: object, call: Callable[[], Result]) -> Result:
         raise
     except Exception as error:
         # Each is raised `from None`: a client's own error may quote a signed URL.
+        if _is_transient(error) and not patient:
+            raise Unreachable(f"Cannot reach {name} ({_reason(error)}).") from None
         if _is_transient(error):
             raise Unreachable(
                 f"{name} has not answered for {seconds:g} seconds ({_reason(error)}). Check the endpoint and the "

@@ -60,6 +60,10 @@ class UploadQueue(abc.ABC):
         logger.warning("Cancelled the upload of %s to %s. The local copy is complete.", names, self.destination)
         return False
 
+    def drain(self, give_up: Callable[[], bool]) -> None:
+        """At the end of a run. A subclass raises if the run has failed without its uploads."""
+        self.wait(give_up)
+
     def _work(self) -> None:
         while (current := self._current) is not None:
             is_done = self.upload(current)

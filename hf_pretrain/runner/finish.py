@@ -30,7 +30,7 @@ def leave_if_stopped(run: TrainingRun) -> None:
     if rank() == 0:
         draw({"run": read_history(run.folder.path)}, run.folder.path / "loss.png")
         run.folder.record_stop()
-    on_main(run.folder.wait_for_backup)  # Together: a launcher kills all ranks as soon as one leaves.
+    on_main(run.folder.wait_for_uploads)  # Together: a launcher kills all ranks as soon as one leaves.
     raise Stopped
 
 
@@ -74,6 +74,7 @@ def finish(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str
     """Write the results and the card, and publish. `files` are those of each corpus."""
     folder = run.folder.path
     run.folder.ended_early = None  # Even after early stopping, there is now a final model.
+    may_stop = bool(args.remote_dir) and is_saved(run)
     if rank() != 0:
         return
     with explain_write_errors(folder):
@@ -83,6 +84,10 @@ def finish(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str
         logger.info("On held-out text:\n%s", as_columns(results_table(before, results)))
         for sentence in regressions(before, results):
             logger.warning(sentence)
+    if args.remote_dir:
+        run.folder.wait_for_uploads()
+        with STOP_REQUESTS.interruptible() if may_stop else contextlib.nullcontext():
+            run.upload_model()
     logger.info("Finished. The model is in %s.", folder)
     if run.publish("End of training") is None and args.push_to_hub and STOP_REQUESTS.overdue():
         raise Stopped  # The next start publishes it.

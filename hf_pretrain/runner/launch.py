@@ -1,6 +1,7 @@
 """A recipe's process: how it joins the other ranks and finds its checkpoint, and the status that it exits with."""
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -10,6 +11,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.manifest import SETTINGS, checkpoints_in, read_settings
+from ..checkpointing.remote.reading import TENSOR_FILES, download_run
+from ..checkpointing.remote.stored import RemoteRun
 from ..checkpointing.resume import choose_checkpoint, newest_checkpoint
 from ..distributed.collectives import (
     announce_failure,
@@ -18,15 +22,20 @@ from ..distributed.collectives import (
     launched_size,
     leave_job,
     main_fails_too,
+    on_main,
     rank,
 )
 from ..errors import InputError
 from ..interfaces import Json
+from ..remote.paths import is_hub_repo, is_url
 from ..training.arguments import PretrainArguments
+from ..training.folder import RunFolder
 from ..training.stopping import STOP_REQUESTS, STOPPED_EXIT_STATUS, Stopped
 from .settings.arguments import RecipeArguments
 from .settings.resolve import field_defaults, given_in, make_arguments
 from .settings.stored import command_of
+
+logger = logging.getLogger(__name__)
 
 _PROCESS_FLAGS = ("use_cpu", "ddp_backend", "ddp_timeout", "deepspeed", "accelerator_config")
 
@@ -41,6 +50,7 @@ class Launch:
             values |= vars(make_arguments(kind, values))
         self._flags, self._values = flags, values
         self.output_dir, self.dry_run = os.path.expanduser(values["output_dir"]), values["dry_run"]
+        self.remote_dir = values["remote_dir"]
         self.trains = values["do_train"] and values["max_steps"] != 0
         self.saves = self.trains and values["save_strategy"] != "no"
 
@@ -49,26 +59,52 @@ class Launch:
             PretrainArguments(**{name: self._values[name] for name in _PROCESS_FLAGS})  # Starts the process group.
         check_one_job()
 
-    def find_checkpoint(self) -> Checkpoint | None:
-        """The one to resume or to evaluate. Call this on one rank."""
-        folder, named, token = Path(self.output_dir), self._values["resume_from_checkpoint"], self._values["hub_token"]
+    def find_checkpoint(self, run: RunFolder) -> Checkpoint | None:
+        """The one to resume or to evaluate. Every rank must call this."""
+        folder, named, token = run.path, self._values["resume_from_checkpoint"], self._values["hub_token"]
         named = None if named and named.lower() in ("true", "auto") else named
-        if self.dry_run and named and named.startswith("hf://"):  # It must not write into the run's folder.
-            self._download = tempfile.TemporaryDirectory()
-            return newest_checkpoint(folder) or choose_checkpoint(Path(self._download.name), named, token)
+        if self.dry_run:
+            return on_main(lambda: self._find_for_dry_run(folder, named, token))
         if not self.trains:  # A model that is named is the one to evaluate, whatever output_dir holds.
-            checkpoint = choose_checkpoint(folder, named or not self._values["model_name_or_path"], token)
+            own = self.remote_dir and str(RemoteRun.to_write(self.remote_dir))
+            checkpoint = run.finder.choose(named or (not self._values["model_name_or_path"] and (own or True)), token)
             if checkpoint is None and not (self._values["model_name_or_path"] or self._values["config_name"]):
                 raise InputError(f"{folder} has no checkpoint to evaluate. Name a model with --model_name_or_path.")
             return checkpoint
-        # A restart of this very command must not go back to the named checkpoint once more.
-        newest = newest_checkpoint(folder) if named and not named.startswith("hf://") else None
-        if newest and (newest.path == Path(str(named)) or newest.was_saved_by(command_of(self._flags))):
+        run.connect()
+        newest = run.finder.newest() if named and not is_hub_repo(named) else None
+        if on_main(lambda: self._is_restart(newest, named)):
             return newest
-        checkpoint = choose_checkpoint(folder, named or True, token)
+        checkpoint = run.finder.choose(named or True, token)
+        on_main(lambda: self._check_folder(folder, checkpoint))
+        return checkpoint
+
+    def _find_for_dry_run(self, folder: Path, named: str | None, token: str | None) -> Checkpoint | None:
+        """It must not write into the run's folder, or take its lease."""
+        self._download = tempfile.TemporaryDirectory()
+        download = Path(self._download.name)
+        if self.remote_dir:
+            (remote := RemoteRun.to_write(self.remote_dir)).check_ours()
+            named = named or (str(remote) if not checkpoints_in(folder) and remote.has_checkpoints() else None)
+        newest = newest_checkpoint(folder) if named else None
+        if named and is_hub_repo(named):
+            return newest or choose_checkpoint(download, named, token)
+        if self._is_restart(newest, named):
+            return newest
+        if named and is_url(named):
+            return download_run(named, download, TENSOR_FILES, final=False)[1]
+        self._check_folder(folder, checkpoint := choose_checkpoint(folder, named or True, token))
+        return checkpoint
+
+    def _is_restart(self, newest: Checkpoint | None, named: str | None) -> bool:
+        """A restart of this very command must not go back to the named checkpoint once more."""
+        return bool(newest and (newest.path == Path(str(named)) or newest.was_saved_by(command_of(self._flags))))
+
+    def _check_folder(self, folder: Path, checkpoint: Checkpoint | None) -> None:
         if checkpoint is None and any(folder.glob("*model*.safetensors")):
             raise InputError(f"{folder} holds a model, and no checkpoint to resume. Choose another --output_dir.")
-        return checkpoint
+        if checkpoint and not self.remote_dir and (before := read_settings(folder / SETTINGS).get("remote_dir")):
+            logger.warning("This run was kept at %s. Without --remote_dir, nothing more is uploaded.", before)
 
 
 @contextlib.contextmanager

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..checkpointing.status import LOG
 from ..distributed.collectives import rank
 from ..errors import first_few
 from ..metrics.curves import PER_CORPUS, corpus_names
 from ..metrics.history import HISTORY, History
 from ..metrics.meters import duration
 from ..metrics.results import pooled_results
-from ..storage import atomic
+from ..storage import atomic, explain_write_errors
 from ..text.display import EscapingFormatter, tolerate_any_console
 from ..training.run import TrainingRun
 from .planning.estimate import CorpusUse, RunEstimate, size_of
@@ -33,6 +34,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "router_loss": "router {:.3f}".format,
     "accuracy": "accuracy {:.1%}".format,
     "grad_norm": "grad {:.2f}".format,
+    "skipped_steps": "skipped {}".format,
     "stage": "stage {}".format,
     "learning_rate": "lr {:.2e}".format,
     "tokens_per_second": "{:,.0f} tokens/s".format,
@@ -52,7 +54,7 @@ def logging_to(output_dir: Path | None) -> Iterator[None]:
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if rank() == 0:
         handlers = [logging.StreamHandler(sys.stdout)]
-        handlers += [logging.FileHandler(output_dir / "train.log", encoding="utf-8")] if output_dir else []
+        handlers += [logging.FileHandler(output_dir / LOG, encoding="utf-8")] if output_dir else []
     before = package.level, package.propagate
     package.setLevel(logging.INFO)
     package.propagate = False
@@ -85,7 +87,7 @@ class _Formatter(EscapingFormatter):
 
 def start_history(output_dir: Path, history: History) -> None:
     """Begin with the checkpoint's lines, which drops those of steps that a kill undid."""
-    with atomic(output_dir / HISTORY) as draft:
+    with explain_write_errors(output_dir), atomic(output_dir / HISTORY) as draft:
         draft.write_text("".join(json.dumps(line) + "\n" for line in history))
 
 
@@ -98,7 +100,7 @@ def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
         parts.append(f"\n  {name}: " + "  ".join(own))
     if parts and rank() == 0:
         logger.info("step %d/%d  %s", line["step"], max_steps, "  ".join(parts).replace("  \n", "\n"))
-        with (output_dir / HISTORY).open("a") as file:
+        with explain_write_errors(output_dir), (output_dir / HISTORY).open("a") as file:
             file.write(json.dumps(line) + "\n")
 
 
@@ -120,9 +122,8 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     names = list(map(first_few, files)) if len(files) == len(stream.names) else stream.names
     corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
     machine = machine_for(args)._replace(topology=run.topology)
-    RunEstimate(
-        run.model, args, machine, plan, run.stream.for_statistics(), run.collator, run.step, run.compiles_blocks
-    ).log([*corpora])
+    state = run.step, run.compiles_blocks, run.saves.in_background is not False
+    RunEstimate(run.model, args, machine, plan, run.stream.for_statistics(), run.collator, *state).log([*corpora])
     if args.global_batch_size not in (None, plan.global_batch):
         message = "%d rows do not divide among %d processes, so a step has %d."
         logger.warning(message, args.global_batch_size, processes, plan.global_batch)

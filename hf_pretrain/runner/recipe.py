@@ -26,7 +26,7 @@ from ..compat.released_scripts import ReleasedScripts
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.sampling.stream import SampleStream, as_datasets
 from ..distributed.cache_locks import check_cache_locks
-from ..distributed.collectives import on_main, rank
+from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.history import History
@@ -116,13 +116,13 @@ class Recipe(Generic[Arguments]):
             flags = parse_flags(self._kind, self._argv)
             launch = Launch(self._kind, flags)
             launch.join_ranks()
-            folder = self._folder = RunFolder(launch.output_dir)
+            folder = self._folder = RunFolder(launch.output_dir, launch.remote_dir)
             if not launch.dry_run:
                 stack.enter_context(folder.held(shared=launch.saves))
             stack.enter_context(logging_to(None if launch.dry_run else folder.path))
             check_cache_locks()
 
-            checkpoint = self._checkpoint = on_main(launch.find_checkpoint)  # None for a new run.
+            checkpoint = self._checkpoint = launch.find_checkpoint(folder)  # None for a new run.
             self._metadata = checkpoint.metadata if checkpoint else CheckpointMetadata()
             self._settings = Settings(self._kind, flags, checkpoint, launch.output_dir)
             args = self.args = self._settings.args
@@ -374,7 +374,8 @@ class Recipe(Generic[Arguments]):
             if self._checkpoint is not None:
                 keep_settings_file(folder, self._checkpoint.metadata.command)
             set_files_aside(folder, self._checkpoint, will_train=run.step < run.plan.max_steps)
-            write_json(folder / SETTINGS, self._settings.values)
+            with explain_write_errors(folder):
+                write_json(folder / SETTINGS, self._settings.values)
             if self._start is not None:
                 record_start(folder, str(self.args.model_name_or_path))
             start_history(folder, history)

@@ -58,6 +58,14 @@ class PretrainArguments(TrainingArguments):
 
     max_tokens: int | None = flag(None, "The run's length in tokens, approximately.")
     max_runtime: float | None = flag(None, "Save and stop this many seconds after the process started.")
+    remote_dir: str | None = flag(None, "Keep the run at this URL too, such as s3://bucket/run, and resume from there.")
+    background_save: bool | None = flag(
+        None, "Write checkpoints while training goes on. A recipe does if the host has the memory for a copy."
+    )
+    keep_every: int | None = flag(None, "Save a checkpoint every this many steps, and never delete it.")
+    skip_spikes: bool = flag(
+        False, "Skip the update of a step whose loss or gradient norm is far above the recent ones."
+    )
     skip_samples: int = flag(0, "The total number of samples to skip in this run, to get past a loss spike.")
     accept_data_change: bool = flag(False, "Resume even if the data, the seed or the noise has changed.")
 
@@ -86,7 +94,7 @@ class PretrainArguments(TrainingArguments):
         if min(self.embedding_lr_ratio, self.head_lr_ratio, self.position_lr_ratio) < 0:
             raise InputError("embedding_lr_ratio, head_lr_ratio and position_lr_ratio must be 0 or more.")
         sizes = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps num_train_epochs"
-        for name in [*sizes.split(), "max_tokens", "max_runtime", "decay_end_step", "decay_steps"]:
+        for name in [*sizes.split(), "max_tokens", "max_runtime", "decay_end_step", "decay_steps", "keep_every"]:
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"{name} is {getattr(self, name)}: give a value above 0.")
         # With no accelerator, Accelerate joins launched processes, and allows bf16, only if told to use the CPU.

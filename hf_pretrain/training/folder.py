@@ -1,39 +1,48 @@
-"""Hold a run's folder: its lock, the signals, and what `status.json` says when the run ends."""
+"""Hold a run's folder: its lock, the signals, its remote, and what `status.json` says when the run ends."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ..checkpointing.saving import CheckpointManager, check_shared
+from ..checkpointing.finder import CheckpointFinder
+from ..checkpointing.remote.link import RemoteLink
+from ..checkpointing.saving import CheckpointManager
 from ..checkpointing.status import StatusFile, report_failure
 from ..distributed.collectives import announce_failure, main_fails_too, on_main, rank
+from ..distributed.disks import Disks, check_shared
 from ..errors import InputError
 from ..storage import explain_write_errors, locked
-from .stopping import STOP_REQUESTS, Stopped
+from .stopping import LEASE_LOST, STOP_REQUESTS, Stopped
+
+_SECONDS_AFTER_A_FAILURE = 20  # For a save or an upload that is under way.
 
 
 class RunFolder:
     """Every rank makes the same calls, and rank 0 acts."""
 
     status: StatusFile  # Only rank 0 has it, while the folder is held.
+    disks: Disks
+    finder: CheckpointFinder
 
-    def __init__(self, path: str | None) -> None:
-        self.path = Path(str(path))
+    def __init__(self, path: str | None, remote_dir: str | None = None) -> None:
+        self.path, self.remote_dir = Path(str(path)), remote_dir
+        self.link: RemoteLink | None = None  # From `connect`, while the folder is held.
         self.holders = 0  # How many `held` blocks are open. A recipe's Trainer holds the folder a second time.
         self.has_started = False  # Until training begins, an `InputError` is a refusal, which leaves the old status.
         self.ended_early: str | None = None  # Why training ended before its last step, without a stop request.
         self.checkpoints: CheckpointManager | None = None  # Saves and uploads them, once training has begun.
 
     def is_for(self, args: TrainingArguments) -> bool:
-        return self.path == Path(str(args.output_dir))
+        return (self.path, self.remote_dir) == (Path(str(args.output_dir)), getattr(args, "remote_dir", None))
 
     @contextlib.contextmanager
     def held(self, shared: bool = False) -> Iterator[None]:
         """Refuse to share the folder with another run, and record how the block ends. Inner blocks do nothing.
 
-        If it must be `shared`, as checkpoints need, refuse a folder that some node cannot see.
+        If it must be `shared`, as checkpoints need, refuse a folder that some node cannot see, unless it has a remote.
         """
         self.holders += 1
         try:
@@ -42,10 +51,31 @@ class RunFolder:
         finally:
             self.holders -= 1
 
-    def wait_for_backup(self) -> None:
-        """After a stop request, for `stop_timeout` seconds at most."""
+    def connect(self) -> None:
+        """Take the remote's lease, if there is a remote, until the folder is let go."""
+        if self.remote_dir and self.link is None:
+            self.disks = Disks.find(self.path, self._stack)
+            self.link = RemoteLink(self.remote_dir, self.path, self.disks, lambda: STOP_REQUESTS.request(LEASE_LOST))
+            self.finder = CheckpointFinder(self.path, self.disks, self.link.restorer)
+            self._stack.push(self._disconnect)
+
+    def wait_for_uploads(self) -> None:
+        """After a stop request, for `stop_timeout` seconds at most. Rank 0 may call this alone."""
         if self.checkpoints is not None:
-            self.checkpoints.wait_for_backup(STOP_REQUESTS.overdue)
+            self.checkpoints.wait_for_uploads(STOP_REQUESTS.overdue)
+        if self.link is not None:
+            self.link.check()
+
+    @contextlib.contextmanager
+    def saving(self, checkpoints: CheckpointManager) -> Iterator[None]:
+        """The block's end waits for the last save."""
+        self.checkpoints = checkpoints
+        try:
+            yield
+        except BaseException as error:
+            checkpoints.abandon(_patience(error))
+            raise
+        checkpoints.finish()
 
     def record_stop(self) -> None:
         """On rank 0. The block's end does it too, but a launcher may kill this rank once another has left."""
@@ -57,13 +87,28 @@ class RunFolder:
     @contextlib.contextmanager
     def _locked(self, shared: bool) -> Iterator[None]:
         with STOP_REQUESTS, contextlib.ExitStack() as stack:
-            self.has_started, self.ended_early = False, None
+            self.has_started, self.ended_early, self.disks, self._stack = False, None, Disks.shared(), stack
+            self.finder = CheckpointFinder(self.path, self.disks, None)
+            stack.callback(setattr, self, "checkpoints", None)
             marker = on_main(lambda: self._lock(stack))
             with self._recording() if rank() == 0 else self._reporting():
-                if shared:
+                if shared and not self.remote_dir:
                     check_shared(self.path / marker, self.path)
-                yield
-                self.wait_for_backup()
+                try:
+                    yield
+                except InputError as error:
+                    if self.link and not self.has_started and "another --output_dir" in str(error):
+                        raise InputError(f"{error} A new run also needs another --remote_dir.") from None
+                    raise
+                self.wait_for_uploads()
+
+    def _disconnect(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """It comes after the status, which goes to the remote too."""
+        link, self.link = self.link, None
+        if link is not None:
+            link.close(
+                _patience(error) if error and not isinstance(error, Stopped) else math.inf, STOP_REQUESTS.overdue
+            )
 
     def _lock(self, stack: contextlib.ExitStack) -> str:
         refusal = f"Another run is using {self.path}. Wait until it ends, or choose another --output_dir."
@@ -111,3 +156,7 @@ class RunFolder:
             self.status.write("stopped", reason)
         else:
             self.status.write("finished")
+
+
+def _patience(error: BaseException) -> float:
+    return 0 if isinstance(error, KeyboardInterrupt) else _SECONDS_AFTER_A_FAILURE

@@ -112,6 +112,7 @@ class ResumableLoop:
             self.step = run.step
             if run.checkpoint is not None:
                 self._load(run.checkpoint)
+            run.watch_updates(self.optimizer, lambda: self.step)
             self._tracker_runs = start_trackers(self.accelerator, self.args, self._tracker_runs)
             self._exit = stack.pop_all()
         return self
@@ -148,7 +149,7 @@ class ResumableLoop:
             self._has_loss = False
             run.end_step(self.step)
             stop = run.should_stop()
-            if stop or self.step == run.plan.keep_step or (args.save_strategy != "no" and self.every(args.save_steps)):
+            if stop or run.plan.keeps(self.step) or (args.save_strategy != "no" and self.every(args.save_steps)):
                 run.save(self._write)
             if stop:
                 return
@@ -230,7 +231,7 @@ class ResumableLoop:
     def _load(self, checkpoint: Checkpoint) -> None:
         path, stored = checkpoint.path, checkpoint.layout
         state, settings = read_json(path / TRAINER_STATE), OptimizerSettings(self.optimizer)
-        self.log_history, self._tracker_runs = state["log_history"], state["tracker_runs"]
+        self.log_history, self._tracker_runs = self.run.history.lines() + state["log_history"], state["tracker_runs"]
         ours = stored.portable and ("fsdp2" in (stored.backend, self.run.layout.backend) or (path / OPTIMIZER).exists())
         if ours:
             load_weights(self.run.model, path, self.accelerator.device)
@@ -250,7 +251,10 @@ class ResumableLoop:
         with self._without_model_and_optimizer() if ours else contextlib.nullcontext():
             self.accelerator.save_state(str(folder))
         if rank() == 0:
-            write_json(folder / TRAINER_STATE, self.state())
+            write_json(
+                folder / TRAINER_STATE, self.state() | {"log_history": self.run.history.recent(self.log_history)}
+            )
+            self.run.history.write(folder)
             for part in (config_of(model), getattr(model, "generation_config", None), tokenizer_of(self.collator)):
                 if part is not None:
                     part.save_pretrained(folder)

@@ -50,6 +50,7 @@ class RunPlan:
     max_steps: int
     schedule: Schedule | None  # The learning rate by step. None for the kinds that only `transformers` has.
     keep_step: int | None  # The step before the decay, if a checkpoint of it is to be kept.
+    keep_every: int | None = None
 
     @classmethod
     def of(
@@ -61,7 +62,12 @@ class RunPlan:
         steps = args.max_steps if samples is None else steps_for(samples, batch, checkpoint)
         schedule = Schedule.of(args, steps)
         keep_step = schedule.plateau_end if schedule and args.save_plateau_end and args.save_strategy != "no" else None
-        return cls(args.train_batch_size, args.gradient_accumulation_steps, batch, samples, steps, schedule, keep_step)
+        sizes = args.train_batch_size, args.gradient_accumulation_steps, batch
+        return cls(*sizes, samples, steps, schedule, keep_step, args.keep_every)
+
+    def keeps(self, step: int) -> bool:
+        """Whether this step needs a checkpoint, whatever `save_steps` says."""
+        return step == self.keep_step or bool(self.keep_every and step % self.keep_every == 0)
 
     def interval(self, steps: float | None) -> int:
         """A setting such as `logging_steps`, as a number of steps. Below 1 it is a fraction of the run."""

@@ -12,10 +12,11 @@ from accelerate import Accelerator
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import check_same_training, describe_training
 from ..checkpointing.layout import CheckpointLayout, check_layout
-from ..checkpointing.metadata import CheckpointMetadata
+from ..checkpointing.manifest import TRAINER_STATE
+from ..checkpointing.metadata import CheckpointMetadata, Origin
 from ..checkpointing.position import DataPosition
-from ..checkpointing.resume import choose_checkpoint
-from ..checkpointing.saving import CheckpointManager
+from ..checkpointing.remote.link import upload_model
+from ..checkpointing.shards import row_counts
 from ..compat.columns import ModelColumnsOnly
 from ..data.sampling.stream import SampleStream
 from ..device_batch import to_device
@@ -25,18 +26,20 @@ from ..errors import InputError
 from ..evaluation.evaluation import Evaluation, Evaluator
 from ..evaluation.held_out_loss import held_out_loss, variant_losses, wrong_source_loss
 from ..evaluation.metric_modules import MetricModules
-from ..hub.backup import Backup, create_repo, publish
+from ..hub.backup import create_repo, publish
 from ..hub.card import write_card
-from ..hub.repo import Repo
+from ..hub.repo import Repo, model_files
 from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
+from ..metrics.history import HistoryArchive
 from ..metrics.smoothed import SmoothedMetrics
-from ..metrics.step_stats import StepStats, count_labels
+from ..metrics.step_stats import StepStats, count_labels, field_of
 from ..modeling.facts import config_of
 from ..modeling.sharding import keep_gradients_sharded, shard
 from ..modeling.token_ids import apply_ids
+from ..storage import digest
 from .arguments import PretrainArguments
-from .checks.divergence import DivergenceGuard
+from .checks.divergence import PATIENCE, DivergenceGuard
 from .checks.extension import check_extension
 from .checks.isolation import check_causality, check_isolation
 from .checks.setup import check_launch, check_model, check_savable, explain_forward_errors
@@ -44,7 +47,9 @@ from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_
 from .data_supply import DataSupply
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
-from .stopping import DATA_FAILURE, STOP_REQUESTS
+from .saves import Saves
+from .spikes import SpikeSkipper
+from .stopping import DATA_FAILURE, LEASE_LOST, STOP_REQUESTS
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +64,7 @@ class TrainingRun:
         with run.training("MyLoop", resume=True):     # Chooses a checkpoint, checks it, and seeks the data.
             run.choose_speedups()                     # Or earlier: before `accelerator.prepare`.
             ...                                       # The caller loads the weights and the optimizer.
+            run.watch_updates(optimizer, lambda: step)
             run.compile()
             num_labels = run.count_labels(batches)
             loss = run.loss(model, batch, num_labels) # For each micro-batch, with backward.
@@ -85,6 +91,8 @@ class TrainingRun:
     # From `training`:
     stats: StepStats
     metrics: SmoothedMetrics
+    saves: Saves
+    history: HistoryArchive
 
     def __init__(
         self, folder: RunFolder, checkpoint: Checkpoint | None = None, metadata: CheckpointMetadata | None = None
@@ -98,7 +106,8 @@ class TrainingRun:
         self._repo: Repo | None = None
         self._token: str | None = None
         self._correct: torch.Tensor | None = None
-        self._compiled = contextlib.ExitStack()
+        self._spikes: SpikeSkipper | None = None
+        self._while_training = contextlib.ExitStack()
         self._compiler: BlockCompiler | None = None
         self._before_eval_batch: Callable[[], None] = lambda: None
 
@@ -116,8 +125,8 @@ class TrainingRun:
         """`args` must be the run's own copy: it loses its Hub token. Call this again if they may have changed."""
         if not self.folder.is_for(args):
             if self.folder.holders:
-                raise InputError("output_dir cannot change inside a Recipe. Give it with --output_dir.")
-            self.folder = RunFolder(args.output_dir)
+                raise InputError("output_dir and remote_dir cannot change inside a Recipe. Give them as flags.")
+            self.folder = RunFolder(args.output_dir, args.remote_dir)
         self.args, self._token = args, args.hub_token or self._token
         args.hub_token = None  # The Trainer pickles its arguments.
 
@@ -172,11 +181,12 @@ class TrainingRun:
     # Starting and resuming
 
     def choose_checkpoint(self, resume: str | bool | None) -> None:
-        """True takes the newest valid one, if there is any. A path, or `hf://owner/repo`, must exist and be valid."""
+        """True takes the newest valid one, if there is any. A path or a URL must exist and be valid."""
         is_chosen = self._recipe_metadata and self.checkpoint and resume == str(self.checkpoint.path)
-        if self.folder.has_started or not is_chosen:
-            with self.folder.held():
-                self.checkpoint = on_main(lambda: choose_checkpoint(self.folder.path, resume, self._token))
+        with self.folder.held():
+            self.folder.connect()
+            if self.folder.has_started or not is_chosen:
+                self.checkpoint = self.folder.finder.choose(resume, self._token)
 
     @contextlib.contextmanager
     def training(self, writer: str, resume: str | bool | None, window: int = 20) -> Iterator[None]:
@@ -194,6 +204,7 @@ class TrainingRun:
             if checkpoint := self.checkpoint:
                 check_layout(checkpoint.path, checkpoint.layout, self.layout)
                 check_same_training(checkpoint, self.model, identity)
+                self.folder.finder.complete(checkpoint, row_counts(self.model))
                 logger.info("Resuming from %s.", checkpoint.path)
             self.step = checkpoint.step if checkpoint else 0
             self.make_plan(self.stream)  # The checkpoint may change the plan.
@@ -206,23 +217,35 @@ class TrainingRun:
             on_all(lambda: check_savable(self.model, self.collator))
             self._start_saving(identity)
             self.folder.has_started, self.stopped_by = True, None
-            with self.loss_computer.attached(), self._compiled:
+            with self.folder.saving(self.saves.manager), self.loss_computer.attached(), self._while_training:
                 yield
             self.check_finite()
+            if STOP_REQUESTS.reason in (DATA_FAILURE, LEASE_LOST):
+                on_main(self.folder.wait_for_uploads)  # It raises if the lease is lost.
             if self._supply and STOP_REQUESTS.reason == DATA_FAILURE:
-                on_main(self.folder.wait_for_backup)
                 self._supply.explain_stop()
             self.stopped_by = STOP_REQUESTS.reason
             self.folder.ended_early = "the training script" if self.step < self.plan.max_steps else None
 
     # A step
 
+    def watch_updates(self, optimizer: torch.optim.Optimizer, running_step: Callable[[], int]) -> None:
+        """For `--skip_spikes`, once the optimizer is prepared."""
+
+        def measure() -> tuple[int, torch.Tensor, object]:
+            step, position = running_step(), self.position
+            level = position and position.level(position.samples - 1 + position.global_batch * (step - self.step))
+            return step, field_of(self.stats.totals(step), "loss"), level
+
+        if self._spikes is not None:
+            self._while_training.enter_context(self._spikes.attached(self.accelerator, optimizer, measure))
+
     def compile(self) -> None:
         """If `choose_speedups` chose to, once the model is prepared. Calling it again changes nothing."""
         compiler, self._compiler = self._compiler, None
         if compiler is not None and self.stream is not None and self.step < self.plan.max_steps:
             stream = self.stream.for_statistics()
-            self._compiled.enter_context(compiler.compiled(stream, self.collator, self.plan.micro_batch))
+            self._while_training.enter_context(compiler.compiled(stream, self.collator, self.plan.micro_batch))
             self.metrics.restart_clock()
 
     def count_labels(self, batches: list[Batch]) -> torch.Tensor:
@@ -256,16 +279,23 @@ class TrainingRun:
             self.position.advance(totals)
         self.metrics.add_step(self.step, self.stats)
         self._guard.record(self.step, self.position.last_samples if self.position else None, totals)
+        if self._spikes is not None and step % PATIENCE == 0 and (first := self._spikes.stuck_since()):
+            raise self._stuck(first)
 
     def should_stop(self) -> bool:
-        """Whether to save and leave now. Ask once after each step."""
+        """Whether to save and leave now. Ask once after each step. It raises the error of a background save."""
+        self.saves.manager.poll(STOP_REQUESTS.reads_late())
         if self._supply:
             self.stats.add_data_seconds(self._supply.wait())
         return self.step < self.plan.max_steps and STOP_REQUESTS.agree(self.step)
 
     def log_line(self) -> dict[str, float]:
         stage = self.position.stage_metrics() if self.position else {}
-        return self.metrics.line(steps_left=self.plan.max_steps - self.step) | stage
+        return (
+            self.metrics.line(steps_left=self.plan.max_steps - self.step)
+            | stage
+            | (self._spikes.line() if self._spikes else {})
+        )
 
     # Evaluating
 
@@ -287,27 +317,44 @@ class TrainingRun:
     # Saving and publishing
 
     def check_finite(self) -> None:
-        """Raise if the run has diverged. Under a gradient scaler a few bad steps are skipped, and do no harm."""
+        """Raise if the run has diverged. A few bad steps do no harm if their updates are skipped."""
         fp16_deepspeed = self.topology.is_deepspeed and self.args.mixed_precision == "fp16"
-        self._guard.check(self.model, scaled=self.accelerator.scaler is not None or fp16_deepspeed)
+        self._guard.check(self.model, skips=bool(self.accelerator.scaler or fp16_deepspeed or self._spikes))
 
-    def save(self, write: Callable[[Path], None], best_step: int | None = None) -> None:
-        """Make a checkpoint of this step, whole or not at all. Every rank's `write` fills the same folder."""
-        assert self.folder.checkpoints is not None
+    def save(
+        self, write: Callable[[Path], None], best_step: int | None = None, on_saved: Callable[[], object] = bool
+    ) -> bool:
+        """Make a checkpoint of this step, whole or not at all. Every rank's `write` fills the folder that it gets.
+
+        Returns whether the save goes on in the background. If so, `on_saved` is called once the checkpoint is whole.
+        """
         self.check_finite()
-        self.folder.checkpoints.save(self.step, write, best_step)
+        spikes = self._spikes.state() if self._spikes else {}
+        self.saves.keep_before(self._spikes.suspect_step() if self._spikes else None)
+        self.saves.retention.best_step = best_step
+        is_last = STOP_REQUESTS.reason or self.step >= self.plan.max_steps
+        is_pending = self.saves.save(self.step, write, {"spikes": spikes}, None if is_last else on_saved)
         self.metrics.restart_clock()
+        return is_pending
 
     def write_card(self, data: Sequence[str] = (), results: dict[str, float] | None = None) -> None:
         """On rank 0, once the model and `trainer_state.json` are in the folder."""
         final = dataclasses.replace(Checkpoint.open(self.folder.path, verify=False), metadata=self.metadata)
         write_card(final, self.args, self.collator, data, results)
 
+    def upload_model(self) -> None:
+        """Send the model in the folder to `--remote_dir`, from rank 0. The others do not wait for it."""
+        if self.args.remote_dir and rank() == 0:
+            self.folder.wait_for_uploads()
+            own = {self.folder.path / name for name in (TRAINER_STATE, *(self.metadata.origin or Origin("", "")).files)}
+            files = {*model_files(self.folder.path), *filter(Path.is_file, own)}
+            upload_model(self.args.remote_dir, self.folder.path, sorted(files), self.folder.link)
+
     def publish(self, message: str | None) -> str | None:
         """Upload the final model, from rank 0. The others do not wait for it."""
         if self._repo is None or rank() != 0:
             return None
-        self.folder.wait_for_backup()
+        self.folder.wait_for_uploads()
         return publish(self._repo, self.folder.path, message, STOP_REQUESTS.overdue)
 
     def _on_trial(self) -> contextlib.AbstractContextManager[None]:
@@ -329,11 +376,27 @@ class TrainingRun:
             self.loss_computer.router_coefficient = 0.0
 
     def _start_saving(self, identity: dict[str, str]) -> None:
-        args, backup, keep_steps = self.args, None, [self.plan.keep_step]
-        self.folder.wait_for_backup()
-        if self._repo is not None and args.hub_strategy != "end" and rank() == 0:
-            backup = Backup(self._repo, keep_all=args.hub_strategy == "all_checkpoints")
-        if self.checkpoint is not None and self.position is not None:
-            keep_steps.append(check_extension(args, self.checkpoint, self.position))
-        facts = identity | dataclasses.asdict(self.metadata) | {"layout": dataclasses.asdict(self.layout)}
-        self.folder.checkpoints = CheckpointManager(self.folder.path, args.save_total_limit, facts, keep_steps, backup)
+        args, checkpoint, position, metadata = self.args, self.checkpoint, self.position, self.metadata
+        saves = self.saves = Saves(self.folder, args, self.model, self.layout, checkpoint)
+        if self._recipe_metadata is None or not metadata.switches.saves_in_background:
+            saves.in_background = bool(saves.in_background)
+        extended_from = check_extension(args, checkpoint, position) if checkpoint and position else None
+        facts = identity | dataclasses.asdict(metadata) | {"layout": dataclasses.asdict(self.layout)}
+        start = metadata.origin and metadata.origin.weights
+        new_run = digest(identity, args.seed, args.learning_rate, start, position and position.fingerprint)
+        saves.start(facts, new_run, [self.plan.keep_step, extended_from], self._repo)
+        self.history = HistoryArchive(checkpoint.path if checkpoint else None)
+        self._spikes = SpikeSkipper(args.device, saves.stored.get("spikes", {})) if args.skip_spikes else None
+
+    def _stuck(self, since: int) -> InputError:
+        advice = "No checkpoint is from before that. Start anew with a lower --learning_rate, or with other data."
+        if step := self.saves.keep_before(since):
+            skipped = self.args.skip_samples + (self.step - step) * self.plan.global_batch
+            advice = (
+                f"Go on with --resume_from_checkpoint {self.folder.path / f'checkpoint-{step}'}, and with "
+                f"--skip_samples {skipped} or a lower --learning_rate."
+            )
+        return InputError(
+            f"--skip_spikes has skipped most updates since step {since + 1}. {advice} If the text is meant to be "
+            "harder from there on, give --skip_spikes false."
+        )

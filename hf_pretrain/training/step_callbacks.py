@@ -28,7 +28,7 @@ class EndStepCallback(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.run.end_step(state.global_step)
-        control.should_save |= state.global_step == self.run.plan.keep_step
+        control.should_save |= self.run.plan.keeps(state.global_step)
 
 
 class StopCallback(TrainerCallback):

@@ -149,6 +149,11 @@ class PretrainTrainer(ExtensibleTrainer):
             if isinstance(callback, AttachedCallback):
                 callback.attach(self, self.run)
         self.run.set_length(self.state.max_steps)
+        self.state.log_history[:0] = self.run.history.lines()
+        assert self.optimizer is not None
+        self.run.watch_updates(self.optimizer, lambda: self.state.global_step + 1)
+        if self.args.background_save is None and self._sees_saves():
+            self.run.saves.in_background = False
         if self.is_deepspeed_enabled:
             self.run.probe_model()
         if self.state.global_step:
@@ -224,6 +229,8 @@ class PretrainTrainer(ExtensibleTrainer):
             self.control.should_evaluate, self.control.should_training_stop = False, True
             self.save_checkpoint()
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        if self.control.should_training_stop:  # The stock code may load the best checkpoint next.
+            self.run.saves.manager.wait()
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None and (self.args.optimizer == "muon" or has_group_rates(self.args)):
@@ -305,8 +312,19 @@ class PretrainTrainer(ExtensibleTrainer):
                 self.state.best_model_checkpoint = str(best)  # The stock code has looked for it among the drafts.
                 if self.args.should_save:
                     self.state.save_to_json(str(draft / TRAINER_STATE))
+            if self.args.should_save:
+                self.run.history.write(draft)
 
-        self.run.save(write, best_step=self.state.best_global_step)
+        def write_with_recent_lines(draft: Path) -> None:
+            with mock.patch.object(self.state, "log_history", self.run.history.recent(self.state.log_history)):
+                write(draft)
+
+        if self.run.save(write_with_recent_lines, self.state.best_global_step, self.after_save()):
+            self.hold_back_on_save()
+
+    def model_saved(self) -> None:
+        if not self.is_in_train:
+            self.run.upload_model()
 
     def save_weights(self, folder: Path, in_checkpoint: bool) -> bool:
         layout = self.run.layout
@@ -375,6 +393,12 @@ class PretrainTrainer(ExtensibleTrainer):
     def _has_own_loss(self) -> bool:
         """A `compute_loss_func` or label smoothing gets the stock path, with whole logits."""
         return self.compute_loss_func is None and self.label_smoother is None
+
+    def _sees_saves(self) -> bool:
+        """Whether a user's code is called for a save. It may expect the model to be still at the checkpoint's step."""
+        homes = (str(callback.on_save.__module__) for callback in self.callback_handler.callbacks)
+        is_known = all(home.startswith(("transformers.", "hf_pretrain.callbacks.")) for home in homes)
+        return not is_known or type(self) is not PretrainTrainer
 
     def _has_our_adapter(self) -> bool:
         """One that a user has made may rely on `peft` saving the embeddings as well, and so gets the stock code."""

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from accelerate import PartialState
 
-from hf_pretrain.checkpointing import saving
+from hf_pretrain.distributed import disks
 from hf_pretrain.distributed.collectives import on_main
 from hf_pretrain.errors import InputError
 
@@ -37,7 +37,7 @@ def test_one_ranks_input_error_is_printed_and_recorded(step, text, tmp_path):
 
 
 def in_own_folder(root):
-    saving._SHARED_WAIT_SECONDS = 0.5
+    disks._SHARED_WAIT_SECONDS = 0.5
     (folder := root / os.environ["RANK"] / "out").mkdir(parents=True, exist_ok=True)
     os.chdir(folder.parent)
 

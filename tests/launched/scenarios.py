@@ -12,8 +12,10 @@ from transformers import Trainer, TrainingArguments
 
 import hf_pretrain as hp
 from hf_pretrain.checkpointing.manifest import check_files, read_manifest
-from hf_pretrain.checkpointing.saving import save_checkpoint
+from hf_pretrain.checkpointing.rotation import Retention
+from hf_pretrain.checkpointing.saving import CheckpointManager
 from hf_pretrain.distributed.collectives import gather, leave_job, rank, world_size
+from hf_pretrain.distributed.disks import Disks
 from hf_pretrain.loss.computer import LossComputer
 from hf_pretrain.training.optim.optimizers import make_optimizer
 from tests.parts import At, Gradients, arguments, documents, logged, make_model, make_tokenizer, weights
@@ -122,7 +124,8 @@ def sharded(folder):
         def write(draft):
             dcp.save(model.state_dict(), checkpoint_id=draft / "shards")
 
-        saved = save_checkpoint(folder, 2, write, {})
+        CheckpointManager(folder, Disks.shared(), Retention(), [], torch.device("cpu")).save(2, write, {})
+        saved = folder / "checkpoint-2"
         results["damage"] = check_files(saved, read_manifest(saved))
     return results
 

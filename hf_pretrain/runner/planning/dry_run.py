@@ -54,6 +54,8 @@ def log_dry_run(
     estimate = RunEstimate(
         model, args, machine, plan, sample.for_statistics(), collator, checkpoint.step if checkpoint else 0
     )
+    by_default = checkpoint is None or checkpoint.metadata.switches.saves_in_background
+    estimate.may_save_in_background = by_default if args.background_save is None else args.background_save
     estimate.log(list(map(CorpusUse, sample.names, sizes, passes)))
     logger.info("This was a dry run. Leave out --dry_run to train.")
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...checkpointing.host_memory import fits
 from ...compat.deepspeed import full_shape
 from ...data.sampling.stream import SampleStream
 from ...distributed.topology import backend_name
@@ -20,6 +21,7 @@ from ...modeling.facts import bare_model, class_name
 from ...training.compilation import obstacle_to_blocks, wants_blocks
 from ...training.loader import first_batches, micro_batch_place
 from ...training.plan import RunPlan
+from ...training.saves import copy_bytes
 from ..settings.arguments import RecipeArguments
 from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, divisors, size_for
 from .machines import Machine
@@ -54,6 +56,7 @@ class RunEstimate:
     collator: CollateFn
     steps_done: int = 0  # Those of the checkpoint that the run resumes.
     compiled: bool | None = None  # Whether the blocks are compiled. By default it is predicted.
+    may_save_in_background: bool = False
 
     @functools.cached_property
     def row(self) -> StepTotals:
@@ -177,14 +180,30 @@ class RunEstimate:
     def _log_disk(self) -> None:
         args, state = self.args, StateBytes.of(self.model, self.args)
         saves, final = self._every(args.save_strategy, args.save_steps), state.final
-        if not saves:
+        if not (saves := saves or args.keep_every or 0):
             logger.info("Disk: %s for the final model, and no checkpoints.", gigabytes(final))
             return
         kept = min(math.ceil(self.plan.max_steps / saves), args.save_total_limit or self.plan.max_steps)
         kept += self.plan.keep_step is not None
+        kept += self.plan.max_steps // args.keep_every if args.keep_every else 0
         one = state.trained + state.optimizer
         disk = gigabytes(one), kept, gigabytes((kept + 1) * one + final)
         logger.info("Disk: %s a checkpoint. With %d kept, one being written and the final model, %s.", *disk)
+        if args.remote_dir:
+            logger.info("While uploads lag, up to two more checkpoints wait on the disk.")
+        if self.may_save_in_background and not (
+            self.machine.topology.is_deepspeed or self.machine.topology.backend == "fsdp1"
+        ):
+            size = copy_bytes(self.model, args)
+            has_room = args.plan_gpus or fits(size + self.memory * (not self.machine.is_gpu) * args.dry_run, 0)
+            outcome = (
+                ""
+                if has_room
+                else " This host has no room for it" + ("." if args.background_save else ", so saves will block.")
+            )
+            logger.info(
+                "Background saves: %s of host memory, over all ranks.%s", gigabytes(size), outcome * args.dry_run
+            )
 
     def _log_fit(self, parameters: int, tokens: float) -> None:
         suited = f"about {count(tokens / TOKENS_PER_PARAMETER)} parameters (nearest: --model_size {size_for(tokens)})"

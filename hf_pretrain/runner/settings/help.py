@@ -41,7 +41,8 @@ _GROUPS = {
     "Optimizer and schedule": (
         "learning_rate optimizer lr_scheduler_type warmup_steps",
         "embedding_lr_ratio head_lr_ratio position_lr_ratio "
-        "weight_decay adam_beta2 muon_momentum warmup_start_factor min_lr_ratio decay_steps decay_end_step",
+        "weight_decay adam_beta2 muon_momentum warmup_start_factor min_lr_ratio decay_steps decay_end_step "
+        "skip_spikes",
     ),
     "Evaluation and logging": (
         "eval_steps logging_steps report_to",
@@ -49,15 +50,15 @@ _GROUPS = {
         "logging_nan_inf_filter",
     ),
     "Checkpoints and the Hub": (
-        "save_steps save_total_limit push_to_hub hub_model_id",
-        "save_plateau_end hub_timeout stop_timeout",
+        "save_steps save_total_limit remote_dir push_to_hub hub_model_id",
+        "keep_every background_save save_plateau_end hub_timeout stop_timeout",
     ),
     "Speed and memory": ("bf16 torch_compile", "num_threads pad_to_multiple_of regroup_by_length chunked_loss"),
 }
 
 # The flags of `TrainingArguments` that everyone needs, described as a recipe uses them.
 _STOCK_HELP = {
-    "resume_from_checkpoint": "A checkpoint's folder, or hf://owner/repo. By default the newest.",
+    "resume_from_checkpoint": "A checkpoint's folder or URL, or hf://owner/repo. By default the newest.",
     "seed": "The seed of the weights, the data order and the noise.",
     "max_steps": "The run's length in optimizer steps. 0 only evaluates.",
     "num_train_epochs": "The run's length in passes over the data, if no other is given.",

@@ -24,13 +24,14 @@ class DivergenceGuard:
         if len(self._unread) == PATIENCE:
             self._read()
 
-    def check(self, model: torch.nn.Module, scaled: bool) -> None:
-        """Raise unless the model is fit to be saved. Under a gradient scaler a few bad steps are skipped, and fine."""
+    def check(self, model: torch.nn.Module, skips: bool) -> None:
+        """Raise unless the model is fit to be saved. If `skips`, a few bad steps have left it as it was."""
         self._read()
-        if self._bad and not scaled:
+        if self._bad and not skips:
             raise self._error("The loss has not been finite since", *self._bad[0])
-        shards = (local_part(parameter) for parameter in model.parameters())
-        if not all(gather(bool(torch.stack([shard.isfinite().all() for shard in shards]).all()))):
+        shards = (local_part(parameter).detach() for parameter in model.parameters())
+        ends = [end.float() for shard in shards if shard.numel() for end in shard.aminmax()]  # One pass, and no copy.
+        if not all(gather(not ends or bool(torch.stack(ends).isfinite().all()))):
             raise self._error("The weights are not finite after", *(self._bad or [self._latest])[0])
 
     def _read(self) -> None:

@@ -31,6 +31,8 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, topology: To
         raise InputError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or DeepSpeed.")
     if args.optimizer == "muon" and topology.is_deepspeed:
         raise InputError("Muon needs whole matrices, which DeepSpeed flattens. Use FSDP2, or --optimizer adamw.")
+    if args.skip_spikes and topology.is_deepspeed:
+        raise InputError("DeepSpeed takes its step inside backward, so --skip_spikes cannot stop it. Use FSDP2.")
     if args.save_only_model or args.save_on_each_node:
         raise InputError("save_only_model and save_on_each_node give checkpoints that cannot resume. Leave them out.")
     fp16, environment = args.mixed_precision == "fp16", os.environ

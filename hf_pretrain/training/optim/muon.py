@@ -60,6 +60,7 @@ class Muon(torch.optim.Optimizer):
     """
 
     replicated = bf16 = False  # For copies: an optimizer pickles only its groups and its state.
+    takes_found_inf = True  # As in fused AdamW, a step changes nothing if the attribute `found_inf` is a tensor of 1.
 
     def __init__(
         self, params: Iterable[ParameterGroup], defaults: ParameterGroup, replicated: bool = False, bf16: bool = False
@@ -69,6 +70,8 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        found_inf: torch.Tensor | None = getattr(self, "found_inf", None)
+        self._skip = None if found_inf is None else found_inf.bool()
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             (self._muon_step if group["muon"] else self._adamw_step)(parameters, group)
@@ -98,7 +101,8 @@ class Muon(torch.optim.Optimizer):
         sizes = [[_shard_sizes(one.shape, shards)[_rank(layout.shards)] for one in part] for part in matrices]
         gathered = _all_gather(updates, [sum(part) for part in sizes], layout.replicas)
         for parameters, flat, part in zip(matrices, gathered, sizes, strict=True):
-            _apply(parameters, flat.to(layout.dtype).split(part), layout, group)
+            flat = flat if self._skip is None else flat.masked_fill(self._skip, 0)
+            _apply(parameters, flat.to(layout.dtype).split(part), layout, group, self._skip)
 
     def _update_momenta(
         self, parameters: list[torch.Tensor], layout: "_Layout", decay: float
@@ -112,7 +116,10 @@ class Muon(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(parameter)
             momenta.append(state["momentum"] if layout.shards is None else _local(state["momentum"]))
             gradient = gradient if layout.shards is None else _local(gradient)
-            gradients.append(gradient.view_as(momenta[-1]))  # Empty shards differ in shape.
+            gradient = gradient.view_as(momenta[-1])  # Empty shards differ in shape.
+            if self._skip is not None:  # Then the momentum moves towards itself.
+                gradient = torch.where(self._skip.to(gradient.device), momenta[-1], gradient)
+            gradients.append(gradient)
         if parameters:
             torch._foreach_lerp_(momenta, gradients, 1 - decay)
         return [_whole(one).flatten() for one in gradients], [_whole(one).flatten() for one in momenta]
@@ -127,7 +134,9 @@ class Muon(torch.optim.Optimizer):
         first, second, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused")}
         settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}
-        adamw(parameters, gradients, first, second, [], steps, **settings)
+        if group["fused"] or not self._skip:
+            found_inf = getattr(self, "found_inf", None) if group["fused"] else None
+            adamw(parameters, gradients, first, second, [], steps, found_inf=found_inf, **settings)
 
 
 def plan_rounds(matrices: Sequence[torch.Tensor], ranks: int, elements: int) -> Iterator[list[list[torch.Tensor]]]:
@@ -214,7 +223,11 @@ def _orthogonalise_shards(
 
 
 def _apply(
-    parameters: list[torch.Tensor], updates: Sequence[torch.Tensor], layout: _Layout, group: ParameterGroup
+    parameters: list[torch.Tensor],
+    updates: Sequence[torch.Tensor],
+    layout: _Layout,
+    group: ParameterGroup,
+    skip: torch.Tensor | None,
 ) -> None:
     """Matrices with the same step size share their kernel launches."""
     by_size = collections.defaultdict(list)
@@ -226,7 +239,8 @@ def _apply(
         by_size[max(parameter.shape)].append((local, update.to(local.device).view_as(local)))
     for size, pairs in by_size.items():
         weights, steps = map(list, zip(*pairs, strict=True))
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        decay = 1 - group["lr"] * group["weight_decay"]
+        torch._foreach_mul_(weights, decay if skip is None else torch.where(skip.to(weights[0].device), 1.0, decay))
         torch._foreach_sub_(weights, steps, alpha=group["lr"] * 0.2 * size**0.5)
 
 

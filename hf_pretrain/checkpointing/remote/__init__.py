@@ -1,0 +1,1 @@
+"""A run that is kept at a URL, as `--remote_dir` asks."""

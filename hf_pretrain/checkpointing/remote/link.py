@@ -1,0 +1,92 @@
+"""A job's hold on its `--remote_dir`, from the checks at its start to its last upload."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ...distributed.collectives import on_main, rank
+from ...distributed.disks import Disks
+from ...errors import InputError
+from ...interfaces import Json
+from ...remote.lease import Lease, LeaseHolder, LeaseLost
+from ..manifest import checkpoints_in, read_manifest, run_of
+from ..rotation import Retention
+from ..status import StatusFile
+from .mirror import Mirror
+from .records import Records
+from .restore import Restorer
+from .stored import FINAL_MANIFEST, RemoteRun, readable
+
+
+class RemoteLink:
+    """Every rank must make one, and `close` it. Until `start`, only the lease is written.
+
+    Args:
+        on_lost: Called from a thread on rank 0, if another job has taken over.
+    """
+
+    def __init__(self, url: str, folder: Path, disks: Disks, on_lost: Callable[[], None]) -> None:
+        self._folder, self._on_lost = folder, on_lost
+        self._holder: LeaseHolder | None = None
+        self._records: Records | None = None
+        self.lost: LeaseLost | None = None
+        self.remote = RemoteRun.to_write(url)
+        self.lease = Lease(self.remote.place, on_main(self._take))
+        self.mirror = Mirror(self.lease, folder, disks, self._report, self._lose)
+        self.restorer = Restorer(self.remote, folder, disks, self.mirror.send)
+
+    def start(self, run: str, step: int, retention: Retention, status: StatusFile) -> None:
+        """On rank 0, when the `run` begins to train after `step`. It refuses to write over another."""
+        stored = self.remote.manifests()
+        if (stored and (not step or run_of(stored[0]) != run)) or (not step and self.remote.place.read(FINAL_MANIFEST)):
+            raise InputError(
+                f"{self.remote} holds a run that this one does not continue. Nothing was changed. Resume that run, or "
+                "choose another --remote_dir."
+            )
+        self._records = self._records or Records(self.lease, self._folder, status)
+        self.mirror.start(retention, step, {manifest["step"]: manifest for manifest in stored})
+
+    def check(self) -> None:
+        if self.lost:
+            raise self.lost
+
+    def close(self, seconds: float, give_up: Callable[[], bool]) -> None:
+        """Uploads may go on for `seconds`, or until rank 0 says `give_up`."""
+        deadline = time.monotonic() + seconds
+        with contextlib.ExitStack() as stack:
+            if self._holder:
+                stack.callback(self._holder.release)
+            if self._records:
+                stack.callback(self._records.close)
+            self.mirror.close(lambda: time.monotonic() >= deadline or (rank() == 0 and give_up()))
+
+    def _take(self) -> int:
+        self.remote.check_ours()
+        self._holder = LeaseHolder(self.remote.place, self._folder, self._lose)
+        return self._holder.lease.number
+
+    def _report(self, lag: Json) -> None:
+        if self._records:
+            self._records.report(lag)
+
+    def _lose(self, error: LeaseLost) -> None:
+        self.lost = error
+        self._on_lost()
+
+
+def upload_model(url: str, folder: Path, files: Iterable[Path], link: RemoteLink | None) -> None:
+    """On rank 0 alone. Once training has let go of its `link`, this takes the lease anew."""
+    remote = RemoteRun.to_write(url)
+    if link is not None:
+        remote.put_model(folder, files, link.lease.confirm)
+        return
+    remote.check_ours()
+    own = [readable(read_manifest, checkpoint) for checkpoint in checkpoints_in(folder).values()]
+    if (stored := remote.manifests()) and stored[0] not in own:
+        raise InputError(f"{remote} holds a later checkpoint than {folder}, or another run. The model was not sent.")
+    holder = LeaseHolder(remote.place, folder, bool)
+    try:
+        remote.put_model(folder, files, holder.lease.confirm)
+    finally:
+        holder.release()

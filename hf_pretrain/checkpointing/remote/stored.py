@@ -1,0 +1,227 @@
+"""The checkpoints at a URL. They lie as in `output_dir`, and each counts once its manifest is there."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Self, TypeVar
+
+from ...compat.trainer import STAGING
+from ...errors import InputError, first_few
+from ...interfaces import Json
+from ...remote.folder import RemoteFolder
+from ...remote.lease import OWN_FOLDER
+from ...remote.paths import is_hub_repo, is_url
+from ...remote.retries import Missing
+from ...storage import explain_write_errors, remove, sync
+from ..manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    DamagedCheckpoint,
+    describe_files,
+    encode_manifest,
+    parse_manifest,
+    read_manifest,
+    saved_at,
+    step_of,
+    write_manifest,
+)
+from ..rotation import SET_ASIDE, Retention, set_aside
+
+logger = logging.getLogger(__name__)
+
+Key = TypeVar("Key")
+FINAL_MANIFEST = f"{OWN_FOLDER}/model.json"  # It lists the final model's files.
+_TRANSFERS = 4  # At once.
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteRun:
+    place: RemoteFolder
+
+    @classmethod
+    def to_write(cls, url: str) -> Self:
+        """At a `--remote_dir`."""
+        url = f"file://{path}" if os.path.isabs(path := os.path.expanduser(url)) else url
+        is_repo = is_hub_repo(url)
+        if not is_url(url) or is_repo or url.startswith(("http://", "https://")):
+            advice = "For a repo on the Hub, use --push_to_hub" if is_repo else "A mounted folder needs its full path"
+            raise InputError(f"--remote_dir takes the URL of a store, such as s3://bucket/run. {advice}.")
+        return cls(RemoteFolder.at(url))
+
+    @classmethod
+    def named(cls, url: str) -> tuple[Self, int | None]:
+        """The run, and the step if the URL is that of one of its checkpoints."""
+        place = RemoteFolder.at(url)
+        step = step_of(place.root.name)
+        return cls(place if step is None else RemoteFolder(place.root.parent)), step
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def check_ours(self) -> None:
+        if (names := self.place.names()) and OWN_FOLDER not in names:
+            raise InputError(
+                f"{self} holds files that no run has put there ({first_few(sorted(names))}). Nothing was changed. Give "
+                "--remote_dir an empty place. To go on from a checkpoint there, name it with --resume_from_checkpoint."
+            )
+
+    def steps(self) -> list[int]:
+        """Newest first, with those of unfinished uploads."""
+        return sorted((step for step in map(step_of, self.place.names()) if step is not None), reverse=True)
+
+    def checkpoint(self, step: int) -> RemoteFolder:
+        return self.place / f"checkpoint-{step}"
+
+    def manifest(self, step: int) -> Json:
+        """Empty if the checkpoint is not there, or not whole yet."""
+        return remote_manifest(self.checkpoint(step))
+
+    def manifests(self) -> list[Json]:
+        """Those that can be read, the last saved first."""
+        found = filter(None, (readable(self.manifest, step) for step in self.steps()))
+        return sorted(found, key=saved_at, reverse=True)
+
+    def has_checkpoints(self) -> bool:
+        return any(self.checkpoint(step).read(MANIFEST) is not None for step in self.steps())
+
+    def settle(self, uploaded: Json, retention: Retention, confirm: Callable[[], None]) -> None:
+        """Once an upload is whole: set aside what it supersedes, and delete old checkpoints and unfinished ones."""
+        for step in self.steps():
+            if step > uploaded["step"] and saved_at(readable(self.manifest, step)) < saved_at(uploaded):
+                self.set_aside(step, confirm)
+        whole = 0
+        for step in self.steps():
+            has_room = retention.limit is None or retention.limit <= 0 or whole < retention.limit
+            if has_room and self.checkpoint(step).read(MANIFEST) is not None:
+                whole += 1
+            elif not retention.is_lasting(step):
+                confirm()
+                self._delete(step)
+
+    def set_aside(self, step: int, confirm: Callable[[], None]) -> None:
+        """As in `output_dir`, a checkpoint of a branch that the run has left is never deleted."""
+        source, taken = self.checkpoint(step), (self.place / SET_ASIDE).names()
+        if source.read(MANIFEST) is None:
+            return
+        names = (f"checkpoint-{step}.{number}" for number in itertools.count(1))
+        target = self.place / SET_ASIDE / next(name for name in names if name not in taken)
+        for name in sorted(source.files(), key=MANIFEST.__eq__):
+            confirm()
+            source.copy(name, target)
+        self._delete(step)
+        logger.warning("Moved %s to %s, since the run has gone on from an earlier step.", source, target)
+
+    def put_model(self, folder: Path, files: Iterable[Path], confirm: Callable[[], None]) -> None:
+        """The final model. It counts for as long as the checkpoint that is the newest now stays so."""
+        time, step = saved_at(next(iter(self.manifests()), {}))
+        manifest: Json = {"format_version": FORMAT_VERSION, "step": step, "saved_at": time}
+        manifest["files"] = describe_files(folder, (file.relative_to(folder).as_posix() for file in files))
+        if self.place.read(FINAL_MANIFEST) != (content := encode_manifest(manifest)):
+            confirm()
+            self.place.delete(FINAL_MANIFEST)
+            upload_files(folder, manifest, self.place, manifest["files"], confirm)
+            self.place.write(FINAL_MANIFEST, content)
+        logger.info("Uploaded the model to %s.", self)
+
+    def read_json(self, name: str) -> bytes | None:
+        """None if it is missing or damaged."""
+        with contextlib.suppress(ValueError):
+            if isinstance(json.loads(content := self.place.read(name) or b""), dict):
+                return content
+        return None
+
+    def _delete(self, step: int) -> None:
+        for name in sorted(self.checkpoint(step).files(), key=MANIFEST.__ne__):
+            self.checkpoint(step).delete(name)
+
+
+def remote_manifest(checkpoint: RemoteFolder, name: str = MANIFEST) -> Json:
+    content = checkpoint.read(name)
+    manifest = {} if content is None else parse_manifest(content, checkpoint)
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest.get("files", ())):
+        raise DamagedCheckpoint(f"{MANIFEST} names a file outside its folder")
+    return manifest
+
+
+def readable(read: Callable[[Key], Json], key: Key) -> Json:
+    """A manifest, or an empty one in place of one that is damaged."""
+    try:
+        return read(key)
+    except DamagedCheckpoint:
+        return {}
+
+
+def intact_files(folder: Path, manifest: Json, names: Iterable[str]) -> set[str]:
+    present = describe_files(folder, (name for name in names if (folder / name).is_file()))
+    return {name for name, found in present.items() if found == manifest["files"][name]}
+
+
+def held_files(folder: Path, manifest: Json) -> set[str]:
+    """Those of this very checkpoint that the folder has intact."""
+    return intact_files(folder, manifest, manifest["files"]) if readable(read_manifest, folder) == manifest else set()
+
+
+def fetch_checkpoint(source: RemoteFolder, manifest: Json, output_dir: Path, missing: set[str]) -> None:
+    """Bring these files into `output_dir`. Raises `DamagedCheckpoint`."""
+    final = output_dir / f"checkpoint-{manifest['step']}"
+    draft, is_same = output_dir / STAGING / final.name, readable(read_manifest, final) == manifest
+    megabytes = sum(manifest["files"][name]["bytes"] for name in missing) / 1e6
+    logger.info("Fetching %s MB of %s.", f"{megabytes:,.1f}", source)
+    try:
+        with explain_write_errors(output_dir, "Nothing is lost."):
+            remove(draft.parent)
+            download_files(source, manifest, draft, missing)
+            if is_same:
+                for name in missing:
+                    (final / name).parent.mkdir(exist_ok=True)
+                    (draft / name).replace(final / name)
+                return
+            write_manifest(draft, manifest)
+            if final.exists():
+                set_aside(final, f"{source} takes its place")
+            draft.rename(final)
+    finally:
+        remove(draft.parent)
+
+
+def download_files(source: RemoteFolder, manifest: Json, folder: Path, names: Iterable[str]) -> None:
+    def download(name: str) -> None:
+        for _ in range(2):  # It may have been damaged on the way.
+            try:
+                source.download(name, folder / name)
+            except Missing:
+                raise DamagedCheckpoint(f"{name} is missing") from None
+            if intact_files(folder, manifest, [name]):
+                return sync(folder / name)
+        raise DamagedCheckpoint(f"{name} fails its checksum")
+
+    _for_each(download, names)
+
+
+def upload_files(
+    folder: Path,
+    manifest: Json,
+    place: RemoteFolder,
+    names: Iterable[str],
+    confirm: Callable[[], None],
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """`confirm` is called before each file, and `check`, which must not ask the server, between its parts."""
+
+    def upload(name: str) -> None:
+        confirm()
+        if not place.upload(folder / name, name, manifest["files"][name]["xxh3_128"], check):
+            raise InputError(f"{place / name} arrived with another checksum.")
+
+    _for_each(upload, names)
+
+
+def _for_each(transfer: Callable[[str], None], names: Iterable[str]) -> None:
+    with ThreadPool(_TRANSFERS) as pool:  # Its threads are daemons, so a stop request does not wait for them.
+        pool.map(transfer, sorted(names), chunksize=1)
