@@ -4,12 +4,12 @@ TORCH := torch==2.13.0
 CUDA_TORCH := torch==2.14.1
 ON_MOCK := .venv-cuda/bin/python -m tests.mock_gpu.driver
 # Runs a command where loopback is the only network, with SeaweedFS on its path.
-OFFLINE := PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' --
+OFFLINE := PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" unshare --map-root-user --net --mount sh -c 'ip link set lo up && exec "$$@"' --
 GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_loss.py
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test cluster streaming published mock-gpu gpu stress bench bench-streaming roofline lora-memory docs
+.PHONY: demo test cluster streaming spot published mock-gpu gpu stress bench bench-streaming roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 	rm -rf out/demo
@@ -20,13 +20,16 @@ test: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore tests/,cluster streaming mock_gpu published)
+	$(BIN)/pytest -n 2 --dist loadgroup $(addprefix --ignore tests/,cluster streaming spot mock_gpu published)
 
 cluster: .venv/.cluster-ready  ## Every recipe under DDP, FSDP2 and DeepSpeed, on two machines, and under SLURM.
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10 -m "not gpu" tests/cluster
 
 streaming: .venv/.s3-ready  ## Streamed runs, against SeaweedFS and a stand-in Hub, in a network of their own.
 	$(OFFLINE) $(BIN)/pytest --durations 5 tests/streaming
+
+spot: .venv/.s3-ready .venv/.cluster-ready  ## Runs on machines that vanish, against SeaweedFS, with a fault of each kind.
+	$(OFFLINE) $(BIN)/pytest --durations 5 tests/spot
 
 published: .venv/.published-ready  ## Many architectures, QLoRA, TRL, and exports under llama.cpp.
 	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(BIN)/pytest -n 2 --dist loadgroup --durations 5 tests/published
@@ -44,7 +47,8 @@ mock-gpu: .venv-cuda/.ready  ## The CUDA build of torch on a mock driver: every 
 	HF_PRETRAIN_NO_SKIPS=1 $(ON_MOCK) -m pytest -n 2 --dist loadfile --durations 10 \
 		-m "mock_gpu or gpu and not gpu(count=2)" tests/mock_gpu $(GPU_TESTS)
 
-stress: .venv/.ready  ## Kill runs 50 times, and compare them with runs that were left alone.
+stress: .venv/.s3-ready  ## 100 faults of spot machines, and 50 kills. Each run must end as one that was left alone.
+	HF_PRETRAIN_FAULTS=100 $(OFFLINE) $(BIN)/pytest -s tests/spot/test_faults.py
 	HF_PRETRAIN_KILLS=50 $(BIN)/pytest -s tests/recipes/test_kills.py
 
 bench: .venv/.ready  ## make bench TEXT=corpus.jsonl

@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-NAMES = ("collators", "corpora", "scaling", "resume", "callbacks", "pinyin", "step", "startup")
+NAMES = ("collators", "corpora", "scaling", "resume", "saves", "callbacks", "pinyin", "step", "startup")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Run the benchmarks on a text file, on one core or on a GPU.")

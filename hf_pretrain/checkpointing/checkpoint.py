@@ -29,14 +29,15 @@ class Checkpoint:
     metadata: CheckpointMetadata
     position: StoredPosition | None  # None if the run did not read a `SampleStream`.
     metrics: Json  # The state of its `SmoothedMetrics`.
+    manifest: Json  # As it is stored, not migrated. Empty for one of the stock Trainer.
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = True) -> Self:
         """With `verify`, raise `DamagedCheckpoint` unless every file is there and has the right checksum."""
-        manifest = read_manifest(path)
+        stored = read_manifest(path)
         if verify:
-            check_files(path, manifest)
-        manifest = migrations.upgrade_manifest(manifest, path)
+            check_files(path, stored)
+        manifest = migrations.upgrade_manifest(stored, path)
         state = read_json(path / TRAINER_STATE) if (path / TRAINER_STATE).exists() else {}
         step, (position, metrics) = state.get("global_step", 0), _position_and_metrics(state)
         return cls(
@@ -48,6 +49,7 @@ class Checkpoint:
             metadata=CheckpointMetadata.from_manifest(manifest),
             position=stored_position(position, step),
             metrics=metrics,
+            manifest=stored,
         )
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -15,7 +15,6 @@ from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.step_stats import field_of
-from ..storage import digest
 from .checkpoint import Checkpoint
 from .metadata import StoredPosition
 
@@ -51,7 +50,6 @@ class DataPosition:
         named = stream.fingerprint(self.mixture.fingerprints)
         named |= {f"collator {name}": value for name, value in noise.items()}
         self.fingerprint = json.loads(json.dumps(named | {"collator": type(collator).__name__}, default=str))
-        self._data = digest(self.fingerprint)
 
     @property
     def stream(self) -> SampleStream:
@@ -86,9 +84,9 @@ class DataPosition:
         return {"stage": len(history), "stage_start": history[-1]["step"]} if len(history) > 1 else {}
 
     def level(self, sample: int) -> str:
-        """Changes with whatever makes the loss and the gradient of a step jump for good: the data and the batch."""
+        """Changes with whatever makes the loss and the gradient of a step jump for good: the mixture and the batch."""
         segment = self.mixture.stream.schedule.segment_at(sample)
-        return f"{self.global_batch} rows from sample {segment.start} of {self._data}"
+        return f"{self.global_batch} rows from sample {segment.start}"
 
     def advance(self, totals: torch.Tensor) -> None:
         """Count a step, given its totals from `StepStats`."""

@@ -58,7 +58,7 @@ class PretrainArguments(TrainingArguments):
 
     max_tokens: int | None = flag(None, "The run's length in tokens, approximately.")
     max_runtime: float | None = flag(None, "Save and stop this many seconds after the process started.")
-    remote_dir: str | None = flag(None, "Keep the run at this URL too, such as s3://bucket/run, and resume from there.")
+    remote_dir: str | None = flag(None, "A URL, such as s3://bucket/run, to keep the run at.")
     background_save: bool | None = flag(
         None, "Write checkpoints while training goes on. A recipe does if the host has the memory for a copy."
     )

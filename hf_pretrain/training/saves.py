@@ -10,7 +10,7 @@ import torch
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.host_memory import has_room
 from ..checkpointing.layout import CheckpointLayout
-from ..checkpointing.manifest import checkpoints_in, read_manifest, run_of, saved_at
+from ..checkpointing.manifest import checkpoints_in, run_of, saved_at
 from ..checkpointing.rotation import Retention
 from ..checkpointing.saving import CheckpointManager
 from ..checkpointing.shards import row_counts
@@ -48,7 +48,7 @@ class Saves:
     ) -> None:
         self._folder, self._args, self._model, self._layout = folder, args, model, layout
         self._step = resumed.step if resumed else 0
-        self.stored = on_main(lambda: read_manifest(resumed.path)) if resumed else {}  # The last manifest.
+        self.stored = resumed.manifest if resumed else {}
         self.in_background = args.background_save  # None until the first save, which looks at the free memory.
         self._saved_at = saved_at(self.stored)[0]
         if self.in_background and not layout.portable:

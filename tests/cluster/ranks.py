@@ -75,28 +75,48 @@ def run(*arguments, **named):
     return run_once(*arguments, **named)
 
 
-def run_once(recipe, words, backend="single", ranks=2, precision=None, before=None, timeout=600):
+def run_once(*arguments, timeout=600, **named):
+    return Job(*arguments, **named).finish(timeout)
+
+
+class Job:
     """`precision` overrides the config's. `before` is called in each rank first. `recipe` may be a function."""
-    ranks = 1 if backend == "single" else ranks
-    shared = dict(os.environ)
-    if backend != "single":
-        shared |= launcher_variables(backend, ranks, precision)
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
-    with tempfile.NamedTemporaryFile() as log:
+
+    def __init__(self, recipe, words, backend="single", ranks=2, precision=None, before=None):
+        ranks = 1 if backend == "single" else ranks
+        shared = dict(os.environ)
+        if backend != "single":
+            shared |= launcher_variables(backend, ranks, precision)
+            shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+            shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+        self._log = log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         own = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) if backend != "single" else {} for rank in range(ranks)]
-        job = [FORKS.Process(target=_rank, args=(recipe, words, shared | one, log.name, before)) for one in own]
-        for process in job:
+        self.processes = [
+            FORKS.Process(target=_rank, args=(recipe, words, shared | one, log.name, before)) for one in own
+        ]
+        for process in self.processes:
             process.start()
+
+    def is_running(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+
+    def finish(self, timeout=600):
         deadline = time.monotonic() + timeout
-        while any(process.is_alive() for process in job) and time.monotonic() < deadline:
-            if any(process.exitcode for process in job):
+        while self.is_running() and time.monotonic() < deadline:
+            if any(process.exitcode for process in self.processes):
                 deadline = min(deadline, time.monotonic() + 30)
             time.sleep(0.02)
-        for process in job:
-            process.kill()
-            process.join()
-        return Result([process.exitcode for process in job], Path(log.name).read_text())
+        self.kill()
+        return Result([process.exitcode for process in self.processes], self.output())
 
 
 def _rank(recipe, words, variables, log, before):

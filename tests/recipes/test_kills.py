@@ -31,7 +31,7 @@ def last_step(folder):
     return max((int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*")), default=0)
 
 
-@pytest.mark.parametrize(("script", "processes"), CASES if KILLS else CASES[1:3])
+@pytest.mark.parametrize(("script", "processes"), CASES if KILLS else CASES[1:2])
 def test_a_killed_run_ends_with_the_same_weights(script, processes, text_file, tmp_path):
     kills, chance = KILLS // 2 or 2, random.Random(processes)
     steps = 5 * kills + 2

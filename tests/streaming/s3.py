@@ -34,7 +34,9 @@ class Server:
     def __init__(self, folder):
         self.folder = folder
         user = {"name": "t", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        keys = {"accessKey": "madeupreader", "secretKey": SECRET}
+        reader = {"name": "r", "credentials": [keys], "actions": ["Read", "List"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [user, reader]}))
         self.fs = fsspec.filesystem("s3", key=KEY, secret=SECRET, endpoint_url=ENDPOINT, use_listings_cache=False)
         self.start()
         self.fs.mkdir("data")

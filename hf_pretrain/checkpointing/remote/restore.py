@@ -67,9 +67,8 @@ class Restorer:
 
     def complete(self, checkpoint: Checkpoint, rows: Collection[int]) -> None:
         """Once the model is sharded. Until then, the job is taken to divide its `rows` as the checkpoint's did."""
-        manifest = on_main(lambda: read_manifest(checkpoint.path))
-        if self.disks.are_separate and manifest.get("shard_rows") not in (None, [], rows):
-            self._bring(manifest, rows)
+        if self.disks.are_separate and checkpoint.manifest.get("shard_rows") not in (None, [], rows):
+            self._bring(checkpoint.manifest, rows)
 
     def _local(self) -> list[Json]:
         def read() -> Iterator[Json]:

@@ -58,7 +58,7 @@ _GROUPS = {
 
 # The flags of `TrainingArguments` that everyone needs, described as a recipe uses them.
 _STOCK_HELP = {
-    "resume_from_checkpoint": "A checkpoint's folder or URL, or hf://owner/repo. By default the newest.",
+    "resume_from_checkpoint": "A checkpoint's folder or URL. By default the newest.",
     "seed": "The seed of the weights, the data order and the noise.",
     "max_steps": "The run's length in optimizer steps. 0 only evaluates.",
     "num_train_epochs": "The run's length in passes over the data, if no other is given.",

@@ -1,0 +1,171 @@
+"""`--remote_dir` against SeaweedFS."""
+
+import json
+import os
+import signal
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from hf_pretrain.cli import main
+
+from ..cluster import ranks
+from ..cluster.runs import tensors
+from ..launching import final_weights, history
+from .jobs import resumed, trained, uploaded, wait_for
+
+
+def stopped_at(spot, step, more="", **named):
+    """Run to the end, and then take away all that came after `step`, with the disks."""
+    spot.run(f"--save_total_limit 9 {more}", **named)
+    later = ["model.safetensors", ".hf_pretrain/model.json", *(f"checkpoint-{n}/" for n in range(step + 1, 9))]
+    spot.fs.rm([f"{spot.path}/{name}" for name in spot.remote_files() if name.startswith(tuple(later))])
+    final = tensors(spot.disks[0] / "out")
+    spot.lose()
+    return final
+
+
+def fetched(proxy):
+    return sorted(one.rpartition("/")[2][:11] for one in proxy.requests if one.startswith("GET") and "/shard-" in one)
+
+
+def test_the_remote_has_all_of_a_run_and_serves_every_reader(new_spot, left_alone, tmp_path):
+    spot = new_spot(steps=12, saving="--save_total_limit 1 --keep_every 5")
+    spot.run()
+    out = spot.disks[0] / "out"
+    assert spot.weights() == left_alone(spot) and spot.remote_steps() == spot.local_steps() == [5, 10, 12]
+    for name in ("status.json", "train.log", "metrics.jsonl", "settings.json", "README.md", "tokenizer.json"):
+        assert spot.read(name) == (out / name).read_bytes()
+    assert spot.status() == {"status": "finished", "remote": spot.status()["remote"] | {"step": 12, "steps_behind": 0}}
+
+    before = spot.remote_files()
+    for name, sources in {
+        "final": [""],
+        "early": ["/checkpoint-5"],
+        "mean": ["/checkpoint-5", "/checkpoint-10"],
+    }.items():
+        for place in (spot.url, out):
+            main(["export", *(f"{place}{one}" for one in sources), "--output", f"{tmp_path}/{name}-{place == out}"])
+        assert final_weights(tmp_path / f"{name}-True") == final_weights(tmp_path / f"{name}-False")
+    branch = spot.words(tmp_path / "branch", f"--resume_from_checkpoint {spot.url}/checkpoint-5")
+    assert "Resuming" in ranks.run("bart", branch).check() and final_weights(tmp_path / "branch") == spot.weights()
+    spot.lose()
+    assert "Settings from the checkpoint" in spot.run("--dry_run") and not out.exists()
+    assert "Results" in spot.run("--do_train false")
+    assert spot.remote_files() == before
+
+
+@pytest.mark.parametrize(
+    ("backend", "count", "shards"), [("fsdp2", 2, 2), ("fsdp2", 3, 4), ("ddp", 2, 4), ("single", 1, 2)]
+)
+def test_each_node_fetches_the_shards_that_it_needs(backend, count, shards, new_spot, proxy):
+    spot = new_spot(
+        backend="fsdp2", steps=4, training="--global_batch_size 12 --per_device_train_batch_size 2 --dropout 0"
+    )
+    final = stopped_at(spot, 2)
+    spot.disks = spot.new_disks(count)
+    proxy.requests.clear()
+    job = spot.start(backend=backend, count=count)
+    job.finish().check()
+    assert resumed(job) == 2 and len(fetched(proxy)) == shards
+    is_same = (backend, count) == ("fsdp2", 2)
+    assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0 if is_same else 0.02)
+    assert [line["step"] for line in history(spot.disks[0] / "out") if "loss" in line] == [1, 2, 3, 4]
+    assert spot.read("train.log").count(b"Training steps") == 2
+
+
+def test_with_the_server_away_steps_go_on_and_both_disks_later_give_their_parts(new_spot, left_alone, proxy):
+    spot = new_spot(backend="fsdp2", steps=30, saving="--save_total_limit 1")
+    spot.pace.touch()
+    job = spot.start(HF_PRETRAIN_RETRY_SECONDS="1", AWS_MAX_ATTEMPTS="1")
+    assert wait_for(lambda: uploaded(job), job)
+    proxy.is_away = True
+    spot.pace.unlink()
+    assert wait_for(lambda: trained(job) == 30, job)
+    assert all(len(list(disk.glob("out/checkpoint-*"))) <= 3 for disk in spot.disks)
+    result = job.finish()
+    assert result.statuses[0] == 2 and "steps behind the last checkpoint" in result.output
+    assert "Run the same command again" in spot.status()["reason"] and spot.status()["remote"]["steps_behind"] > 20
+    proxy.is_away = False
+    assert "Resuming from out/checkpoint-30" in spot.run()
+    assert spot.weights() == left_alone(spot) and spot.remote_steps()[-1] == 30
+
+
+def test_a_stop_uploads_its_checkpoint_and_frees_the_lease(new_spot):
+    spot = new_spot(backend="ddp", steps=1000, saving="--save_steps 1000")
+    job = spot.start(HF_PRETRAIN_LEASE_SECONDS="600")
+    assert wait_for(lambda: trained(job), job)
+    os.kill(job.processes[1].pid, signal.SIGTERM)
+    job.finish().check(75)
+    assert spot.remote_steps() == [trained(job)] and json.loads(spot.read("status.json"))["status"] == "stopped"
+    spot.lose()
+    assert "Waiting" not in spot.run(f"--max_steps {trained(job) + 1}")
+
+
+def test_going_back_to_a_checkpoint_sets_the_later_ones_aside(new_spot):
+    spot = new_spot()
+    spot.run()
+    old_disks, spot.disks = spot.disks, spot.new_disks(1)
+    back = "--resume_from_checkpoint out/checkpoint-2 --skip_samples 8 --max_steps 4"
+    assert "Resuming from out/checkpoint-2" in spot.run(back)
+    assert spot.remote_steps() == [2, 4]
+    assert {f"set-aside/checkpoint-{step}.1/model.safetensors" for step in (4, 6)} <= spot.remote_files().keys()
+    branch = spot.weights()
+    assert "Resuming from out/checkpoint-4" in spot.run(
+        back, disks=old_disks
+    )  # Not its own, of the branch that was left.
+    assert final_weights(old_disks[0] / "out") == branch
+
+
+def test_a_place_that_is_not_this_runs_is_refused_and_left_as_it_is(new_spot, text_file, tmp_path):
+    spot, other = new_spot(steps=2), new_spot(steps=2, training="--seed 1")
+    spot.fs.pipe_file(f"{spot.path}/notes.txt", b"mine")
+    assert "notes.txt" in spot.run(status=2) and "notes.txt" in spot.run("--dry_run", status=2)
+    assert list(spot.remote_files()) == ["notes.txt"]
+    spot.fs.rm_file(f"{spot.path}/notes.txt")
+    spot.run()
+    other.run()
+
+    def files():
+        return {name: tag for name, tag in spot.remote_files().items() if "/lease-" not in name}
+
+    before, here = files(), f"--remote_dir {spot.url}"
+    assert "holds another run" in other.run(here, status=2)
+    assert "does not continue" in other.run(
+        f"{here} --resume_from_checkpoint {other.disks[0]}/out/checkpoint-2", other.new_disks(1), status=2
+    )
+    assert "another --remote_dir" in other.run(f"{here} --model_size small", other.new_disks(1), status=2)
+    assert files() == before
+
+    spot.lose()
+    spot.fs.pipe_file(f"{spot.path}/checkpoint-2/checkpoint.json", b"{")
+    assert "none is valid" in spot.run(status=2)
+
+
+@pytest.mark.parametrize(
+    ("more", "variables", "message"),
+    [
+        ("", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "is denied"),
+        ("", {"AWS_ACCESS_KEY_ID": "madeupreader"}, "is denied"),
+        ("--remote_dir runs/first", {}, "takes the URL of a store"),
+        ("--remote_dir hf://me/model", {}, "--push_to_hub"),
+    ],
+)
+def test_a_place_that_cannot_be_written_fails_before_step_1(more, variables, message, new_spot):
+    output = new_spot().run(more, status=2, **variables)
+    assert message in output and " step 1/" not in output and "Traceback" not in output
+
+
+def test_deepspeed_resumes_on_new_disks(new_spot):
+    spot = new_spot(backend="zero2", steps=4)
+    final = stopped_at(spot, 2)
+    assert "Resuming" in spot.run()
+    assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0)
+
+
+def test_an_unfinished_sharded_run_is_exported_from_its_url(new_spot, tmp_path):
+    spot = new_spot(backend="fsdp2", steps=2)
+    final = stopped_at(spot, 2)
+    main(["export", spot.url, "--output", str(tmp_path / "model")])
+    assert_close(load_file(tmp_path / "model/model.safetensors"), final, rtol=0, atol=0)
