@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import pickle
 import threading
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
@@ -15,6 +16,7 @@ from .collectives import job_store, on_main, rank
 
 Result = TypeVar("Result")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_LINGER_SECONDS = 2
 
 
 class Closed(Exception):
@@ -51,11 +53,15 @@ class Channel:
         return cast(list[Result], outcomes)
 
     def close(self) -> None:
-        """From any thread: no member waits any longer."""
+        """From any thread: no member waits any longer. Rank 0, which may host the store, lets the others see it."""
         self._closed.set()
+        key, deadline = f"{self._name}/closed", time.monotonic() + _LINGER_SECONDS
         if self._store is not None:
             with contextlib.suppress(dist.DistError):
-                self._store.set(f"{self._name}/closed", "")
+                closed = self._store.add(key, 1)
+                while rank() == 0 and closed < len(self.members) and time.monotonic() < deadline:
+                    time.sleep(_LONGEST_PAUSE / 10)
+                    closed = self._store.add(key, 0)
 
     def is_closed(self) -> bool:
         with contextlib.suppress(dist.DistError):

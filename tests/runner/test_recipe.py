@@ -33,15 +33,13 @@ def llama(text_file, tmp_path_factory):
 def test_a_resume_resolves_the_settings_once_and_parses_one_manifest(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-3"))
     with (
-        mock.patch.object(manifest, "read_json", wraps=manifest.read_json) as reads,
+        mock.patch.object(manifest, "parse_manifest", wraps=manifest.parse_manifest) as reads,
         mock.patch.object(Settings, "__init__", autospec=True, side_effect=Settings.__init__) as resolutions,
         mock.patch.object(hp.PretrainTrainer, "training_step", side_effect=KeyboardInterrupt),
     ):
         assert run_recipe("causal_lm", ["--output_dir", folder]) == 130
-    parsed = collections.Counter(
-        call.args[0] for call in reads.call_args_list if call.args[0].name == manifest.MANIFEST
-    )
-    assert resolutions.call_count == 1 and parsed == {folder / "checkpoint-2/checkpoint.json": 1}
+    parsed = collections.Counter(call.args[1] for call in reads.call_args_list)
+    assert resolutions.call_count == 1 and parsed == {folder / "checkpoint-2": 1}
 
 
 def test_a_checkpoint_names_its_release_and_is_frozen(llama):

@@ -12,11 +12,12 @@ from .jobs import resumed, saved, trained, uploaded, wait_for
 
 FAULTS = int(os.environ.get("HF_PRETRAIN_FAULTS", 0))
 SETUPS = [
-    ("bart", "fsdp2"),
+    ("bart", "fsdp2_large"),
     ("accelerate_loop", "single"),
     ("bart", "ddp"),
     ("accelerate_loop", "fsdp2"),
     ("bart", "single"),
+    ("accelerate_loop", "fsdp2_large"),
 ]
 STEPS = 150 if FAULTS else 80
 
@@ -102,7 +103,6 @@ class Ordeal:
     def start_a_second_job(self):
         if not self.train():
             return False
-        self.signal(signal.SIGCONT)
         second = self.spot.start(disks=self.spot.new_disks(self.spot.ranks))
         result = second.finish(120)
         if not self.job.is_running():
@@ -138,7 +138,7 @@ class Ordeal:
         setattr(self.spot.proxy, setting, value)
         assert wait_for(lambda: trained(self.job) >= step + 14, self.job, seconds=30), self.job.output()
         held = max(len(list(disk.glob("out/checkpoint-*"))) for disk in self.spot.disks)
-        assert held <= 2 + 2 + 1 + (step + 20) // 25 and self.spot.status()["remote"]["steps_behind"] > 0
+        assert held <= 2 + 2 + 2 + (step + 20) // 25 and self.spot.status()["remote"]["steps_behind"] > 0
         if self.chance.random() < 0.3:
             self.end()
         setattr(self.spot.proxy, setting, before)

@@ -14,7 +14,7 @@ from ..launching import ROOT, command, flags, kill_tree, started, wait_until
 
 @contextlib.contextmanager
 def on_two_machines(spot):
-    launcher = [*command("", [], 2, "fsdp2")[:-1], "--num_machines", "2", "--main_process_ip", "127.0.0.1"]
+    launcher = [*command("", [], 2, "fsdp2_large")[:-1], "--num_machines", "2", "--main_process_ip", "127.0.0.1"]
     launcher += ["--main_process_port", str(free_port())]
     script = [ROOT / "tests/cluster/as_gpus.py", ROOT / "recipes/bart.py"]
     with contextlib.ExitStack() as stack:
@@ -28,7 +28,7 @@ def on_two_machines(spot):
 
 
 def test_two_machines_that_are_killed_and_lose_their_disks_end_with_the_same_weights(new_spot, left_alone):
-    spot = new_spot(backend="fsdp2", steps=40)
+    spot = new_spot(backend="fsdp2_large", steps=25)
     log = spot.root / "0.log"
     with on_two_machines(spot) as machines:
         wait_until(lambda: "Uploaded checkpoint-" in log.read_text(), machines[0])

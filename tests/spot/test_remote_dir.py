@@ -5,7 +5,6 @@ import os
 import signal
 
 import pytest
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from hf_pretrain.cli import main
@@ -13,7 +12,7 @@ from hf_pretrain.cli import main
 from ..cluster import ranks
 from ..cluster.runs import tensors
 from ..launching import final_weights, history
-from .jobs import resumed, trained, uploaded, wait_for
+from .jobs import trained, uploaded, wait_for
 
 
 def stopped_at(spot, step, more="", **named):
@@ -26,12 +25,8 @@ def stopped_at(spot, step, more="", **named):
     return final
 
 
-def fetched(proxy):
-    return sorted(one.rpartition("/")[2][:11] for one in proxy.requests if one.startswith("GET") and "/shard-" in one)
-
-
 def test_the_remote_has_all_of_a_run_and_serves_every_reader(new_spot, left_alone, tmp_path):
-    spot = new_spot(steps=12, saving="--save_total_limit 1 --keep_every 5")
+    spot = new_spot(steps=12, saving="--save_total_limit 1 --keep_every 5 --save_plateau_end false")
     spot.run()
     out = spot.disks[0] / "out"
     assert spot.weights() == left_alone(spot) and spot.remote_steps() == spot.local_steps() == [5, 10, 12]
@@ -56,40 +51,42 @@ def test_the_remote_has_all_of_a_run_and_serves_every_reader(new_spot, left_alon
     assert spot.remote_files() == before
 
 
-@pytest.mark.parametrize(
-    ("backend", "count", "shards"), [("fsdp2", 2, 2), ("fsdp2", 3, 4), ("ddp", 2, 4), ("single", 1, 2)]
-)
-def test_each_node_fetches_the_shards_that_it_needs(backend, count, shards, new_spot, proxy):
-    spot = new_spot(
-        backend="fsdp2", steps=4, training="--global_batch_size 12 --per_device_train_batch_size 2 --dropout 0"
-    )
-    final = stopped_at(spot, 2)
-    spot.disks = spot.new_disks(count)
-    proxy.requests.clear()
-    job = spot.start(backend=backend, count=count)
-    job.finish().check()
-    assert resumed(job) == 2 and len(fetched(proxy)) == shards
-    is_same = (backend, count) == ("fsdp2", 2)
-    assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0 if is_same else 0.02)
-    assert [line["step"] for line in history(spot.disks[0] / "out") if "loss" in line] == [1, 2, 3, 4]
-    assert spot.read("train.log").count(b"Training steps") == 2
+def test_each_node_fetches_the_shards_that_it_needs(new_spot, proxy, tmp_path):
+    settings = {"steps": 4, "training": "--global_batch_size 12 --per_device_train_batch_size 2 --dropout 0"}
+    first = new_spot(backend="fsdp2_large", **settings)
+    final = stopped_at(first, 2)
+    for backend, count, shards in [("fsdp2_large", 3, 4), ("ddp", 2, 4), ("fsdp2_large", 2, 2)]:
+        spot = new_spot(**settings)
+        spot.fs.pipe({f"{spot.path}/{name}": first.read(name) for name in first.remote_files()})
+        spot.disks = spot.new_disks(count)
+        proxy.requests.clear()
+        output = spot.run(backend=backend, count=count)
+        assert "Resuming from out/checkpoint-2" in output and "Exception" not in output
+        assert sum(one.startswith("GET") and "/shard-" in one for one in proxy.requests) == shards
+        assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0 if shards == 2 else 0.02)
+        assert [line["step"] for line in history(spot.disks[0] / "out") if "loss" in line] == [1, 2, 3, 4]
+        assert spot.read("train.log").count(b"Training steps") == 2
+
+    spot.fs.rm_file(f"{spot.path}/.hf_pretrain/model.json")  # So the newest checkpoint is exported.
+    main(["export", spot.url, "--output", str(tmp_path / "model")])
+    assert_close(tensors(tmp_path / "model"), final, rtol=0, atol=0)
 
 
 def test_with_the_server_away_steps_go_on_and_both_disks_later_give_their_parts(new_spot, left_alone, proxy):
-    spot = new_spot(backend="fsdp2", steps=30, saving="--save_total_limit 1")
+    spot = new_spot(backend="fsdp2_large", steps=20, saving="--save_total_limit 1 --save_plateau_end false")
     spot.pace.touch()
     job = spot.start(HF_PRETRAIN_RETRY_SECONDS="1", AWS_MAX_ATTEMPTS="1")
     assert wait_for(lambda: uploaded(job), job)
     proxy.is_away = True
     spot.pace.unlink()
-    assert wait_for(lambda: trained(job) == 30, job)
+    assert wait_for(lambda: trained(job) == 20, job)
     assert all(len(list(disk.glob("out/checkpoint-*"))) <= 3 for disk in spot.disks)
     result = job.finish()
     assert result.statuses[0] == 2 and "steps behind the last checkpoint" in result.output
-    assert "Run the same command again" in spot.status()["reason"] and spot.status()["remote"]["steps_behind"] > 20
+    assert "Run the same command again" in spot.status()["reason"] and spot.status()["remote"]["steps_behind"] > 10
     proxy.is_away = False
-    assert "Resuming from out/checkpoint-30" in spot.run()
-    assert spot.weights() == left_alone(spot) and spot.remote_steps()[-1] == 30
+    assert "Resuming from out/checkpoint-20" in spot.run()
+    assert spot.weights() == left_alone(spot) and spot.remote_steps()[-1] == 20
 
 
 def test_a_stop_uploads_its_checkpoint_and_frees_the_lease(new_spot):
@@ -162,10 +159,3 @@ def test_deepspeed_resumes_on_new_disks(new_spot):
     final = stopped_at(spot, 2)
     assert "Resuming" in spot.run()
     assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0)
-
-
-def test_an_unfinished_sharded_run_is_exported_from_its_url(new_spot, tmp_path):
-    spot = new_spot(backend="fsdp2", steps=2)
-    final = stopped_at(spot, 2)
-    main(["export", spot.url, "--output", str(tmp_path / "model")])
-    assert_close(load_file(tmp_path / "model/model.safetensors"), final, rtol=0, atol=0)

@@ -83,7 +83,7 @@ def test_spikes_are_counted_and_logged_and_a_resume_is_exact(tmp_path, monkeypat
 
 def test_a_plain_loop_skips_too(tmp_path, monkeypatch):
     poison(monkeypatch, {19: 50})
-    accelerator, args, moved = Accelerator(cpu=True), arguments(tmp_path, max_steps=20, skip_spikes=True), []
+    args, accelerator, moved = arguments(tmp_path, max_steps=20, skip_spikes=True), Accelerator(cpu=True), []
     with ResumableLoop(
         accelerator, args, make_model("llama", TOKENIZER), COLLATOR, SampleStream(documents(99))
     ) as loop:

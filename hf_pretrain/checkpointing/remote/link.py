@@ -54,11 +54,12 @@ class RemoteLink:
     def close(self, seconds: float, give_up: Callable[[], bool]) -> None:
         """Uploads may go on for `seconds`, or until rank 0 says `give_up`."""
         deadline = time.monotonic() + seconds
+        to_answer = 1 if self.mirror.is_failing or not seconds else 10
         with contextlib.ExitStack() as stack:
             if self._holder:
-                stack.callback(self._holder.release)
+                stack.callback(self._holder.release, to_answer)
             if self._records:
-                stack.callback(self._records.close)
+                stack.callback(self._records.close, to_answer)
             self.mirror.close(lambda: time.monotonic() >= deadline or (rank() == 0 and give_up()))
 
     def _take(self) -> int:

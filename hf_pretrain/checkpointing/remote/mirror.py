@@ -54,6 +54,10 @@ class Mirror(UploadQueue):
         if disks.is_owner and rank() != 0:
             self._follower.start()
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failure is not None
+
     def start(self, retention: Retention, step: int, stored: dict[int, Json]) -> None:
         """On rank 0, when training begins after `step`: upload the checkpoints that the remote has not `stored`."""
         self._retention, self._saved = retention, step

@@ -40,7 +40,7 @@ class Records:
         self._note()
         self._is_due.set()
 
-    def close(self, seconds: float = 10) -> None:
+    def close(self, seconds: float) -> None:
         """Send them once more, if the server answers in time."""
         self._is_closing = True
         self._is_due.set()

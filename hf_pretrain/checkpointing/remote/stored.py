@@ -71,9 +71,11 @@ class RemoteRun:
                 "--remote_dir an empty place. To go on from a checkpoint there, name it with --resume_from_checkpoint."
             )
 
-    def steps(self) -> list[int]:
-        """Newest first, with those of unfinished uploads."""
-        return sorted((step for step in map(step_of, self.place.names()) if step is not None), reverse=True)
+    def steps(self) -> dict[int, bool]:
+        """Newest first, whether each has its manifest. One listing, and of files: some stores keep empty folders."""
+        files = set(self.place.files())
+        steps = {step for name in files if (step := step_of(name.partition("/")[0])) is not None}
+        return {step: f"checkpoint-{step}/{MANIFEST}" in files for step in sorted(steps, reverse=True)}
 
     def checkpoint(self, step: int) -> RemoteFolder:
         return self.place / f"checkpoint-{step}"
@@ -84,11 +86,11 @@ class RemoteRun:
 
     def manifests(self) -> list[Json]:
         """Those that can be read, the last saved first."""
-        found = filter(None, (readable(self.manifest, step) for step in self.steps()))
+        found = filter(None, (readable(self.manifest, step) for step, is_whole in self.steps().items() if is_whole))
         return sorted(found, key=saved_at, reverse=True)
 
     def has_checkpoints(self) -> bool:
-        return any(self.checkpoint(step).read(MANIFEST) is not None for step in self.steps())
+        return any(self.steps().values())
 
     def settle(self, uploaded: Json, retention: Retention, confirm: Callable[[], None]) -> None:
         """Once an upload is whole: set aside what it supersedes, and delete old checkpoints and unfinished ones."""
@@ -96,9 +98,9 @@ class RemoteRun:
             if step > uploaded["step"] and saved_at(readable(self.manifest, step)) < saved_at(uploaded):
                 self.set_aside(step, confirm)
         whole = 0
-        for step in self.steps():
+        for step, is_whole in self.steps().items():
             has_room = retention.limit is None or retention.limit <= 0 or whole < retention.limit
-            if has_room and self.checkpoint(step).read(MANIFEST) is not None:
+            if has_room and is_whole:
                 whole += 1
             elif not retention.is_lasting(step):
                 confirm()
