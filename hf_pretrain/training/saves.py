@@ -83,11 +83,12 @@ class Saves:
             self.in_background = self._has_room()
         self.manager.wait()
         self.retention.note(step)
-        self._saved_at = on_main(lambda: max(time.time(), self._saved_at + 1e-3))  # A new machine's clock may be late.
+        self._saved_at = max(time.time(), self._saved_at + 1e-3)  # A new machine's clock may be late.
         kept = {name: getattr(self.retention, name) for name in ("kept", "best_step", "before_spikes")}
         rows = row_counts(self._model) if self._layout.kind == "sharded" else []
-        facts = self._facts | facts | kept | {"saved_at": self._saved_at, "shard_rows": rows}
-        self.manager.save(step, write, facts, on_saved if self.in_background else None)
+        own = self._facts | facts | kept | {"saved_at": self._saved_at, "shard_rows": rows}
+        agreed = on_main(lambda: own)  # Every disk must have the same manifest.
+        self.manager.save(step, write, agreed, on_saved if self.in_background else None)
         return bool(on_saved and self.in_background)
 
     def keep_before(self, step: int | None) -> int | None:

@@ -103,7 +103,7 @@ class Spot:
         words = self.words("out", f"--remote_dir {self.url} --save_steps 2 {self.saving} {more}")
         variables = {"AWS_ENDPOINT_URL": self.proxy.url} | variables
         before = functools.partial(on_disk, disks or self.disks, variables, self.pace)
-        self._jobs.append(ranks.Job(self.recipe, words, backend or self.backend, count or self.ranks, before=before))
+        self._jobs.append(ranks.Job(self.recipe, words, backend or self.backend, count or self.ranks, "no", before))
         return self._jobs[-1]
 
     def run(self, *arguments, status=0, **named):
@@ -111,7 +111,7 @@ class Spot:
 
     def run_undisturbed(self, folder):
         words = self.words(folder, "--save_strategy no")
-        ranks.run(self.recipe, words, self.backend, self.ranks).check()
+        ranks.run(self.recipe, words, self.backend, self.ranks, "no").check()
         return final_weights(folder)
 
     def lose(self, *disks):

@@ -19,7 +19,7 @@ SETUPS = [
     ("bart", "single"),
     ("accelerate_loop", "fsdp2_large"),
 ]
-STEPS = 150 if FAULTS else 80
+STEPS = 120
 
 
 class Ordeal:

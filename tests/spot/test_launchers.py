@@ -15,7 +15,7 @@ from ..launching import ROOT, command, flags, kill_tree, started, wait_until
 @contextlib.contextmanager
 def on_two_machines(spot):
     launcher = [*command("", [], 2, "fsdp2_large")[:-1], "--num_machines", "2", "--main_process_ip", "127.0.0.1"]
-    launcher += ["--main_process_port", str(free_port())]
+    launcher += ["--main_process_port", str(free_port()), "--mixed_precision", "no"]
     script = [ROOT / "tests/cluster/as_gpus.py", ROOT / "recipes/bart.py"]
     with contextlib.ExitStack() as stack:
         machines = []
