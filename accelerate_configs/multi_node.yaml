@@ -1,4 +1,4 @@
-# Two machines of 8 GPUs. On each, pass --machine_rank and --main_process_ip. output_dir must be shared.
+# Two machines of 8 GPUs. On each, pass --machine_rank and --main_process_ip. Share output_dir, or give --remote_dir.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 mixed_precision: bf16

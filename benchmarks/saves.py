@@ -15,7 +15,8 @@ from tests.cluster import ranks
 
 from .bench import QUIET, Bench, table
 
-ROUNDS, STEPS_BETWEEN, LOGGING_STEPS = 5, 4, 20
+ROUNDS, STEPS_BETWEEN, LOGGING_STEPS = 11, 2, 20
+BACKENDS = {"One process": "single", "DDP": "ddp", "FSDP2, gathered": "fsdp2", "FSDP2, sharded": "fsdp2_large"}
 
 
 class Timed(hp.PretrainTrainer):
@@ -84,7 +85,7 @@ def measure(tokenizer_name: str, texts: list[str], folder: Path, ages: list[int]
 
 def run(bench: Bench) -> None:
     rows, results = [], {}
-    for name, backend in {"One process": "single", "DDP, 2 ranks": "ddp", "FSDP2, 2 ranks": "fsdp2"}.items():
+    for name, backend in BACKENDS.items():
         (folder := bench.scratch / "saves").mkdir()
         words = [bench.tokenizer_name, bench.texts[:200], folder, [1000, 10**6] if backend == "single" else [1000]]
         ranks.run(measure, words, backend, precision="no", timeout=1800).check()

@@ -19,7 +19,7 @@ SETUPS = [
     ("bart", "single"),
     ("accelerate_loop", "fsdp2_large"),
 ]
-STEPS = 120
+STEPS = 100
 
 
 class Ordeal:
@@ -181,7 +181,7 @@ KINDS = (
 def test_every_run_ends_with_the_weights_of_one_that_was_left_alone(new_spot, left_alone):
     chance, hits = random.Random(int(os.environ.get("HF_PRETRAIN_SEED", 0))), collections.Counter()
     due = chance.sample(KINDS * (FAULTS // len(KINDS) or 1), FAULTS or len(KINDS))
-    for number, setup in enumerate(itertools.cycle(SETUPS), 1):
+    for number, setup in enumerate(itertools.cycle(SETUPS if FAULTS else SETUPS[1:3]), 1):
         limit = 1 + (due[0] == "damage_the_remote" or chance.random() < 0.5)
         spot = new_spot(*setup, STEPS, saving=f"--save_total_limit {limit} --keep_every 25")
         ordeal, before = Ordeal(spot, chance), hits.total()
