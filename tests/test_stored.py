@@ -32,16 +32,19 @@ def test_the_corpus_opens_whole(tokenizer):
     assert "".join(texts) == "".join(CHINESE + ENGLISH).replace(" ", "") and len(texts) == 7
 
 
-def test_the_checkpoint_goes_on_as_its_run_did(tokenizer, tmp_path):
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_the_checkpoint_goes_on_as_its_run_did(is_remote, tokenizer, tmp_path, tmp_path_factory):
     checkpoint = shutil.copytree(STORED / "checkpoint-2", tmp_path / "checkpoint-2")
     model = AutoModelForSeq2SeqLM.from_config(AutoConfig.from_pretrained(checkpoint))
-    args = arguments(tmp_path, max_steps=5, optimizer="muon")
+    remote = tmp_path_factory.mktemp("remote")
+    args = arguments(tmp_path, max_steps=5, optimizer="muon", remote_dir=str(remote) if is_remote else None)
     trainer = hp.PretrainTrainer(
         model, args, hp.DataCollatorForBartDenoising(tokenizer, 24), stream(tokenizer, "sentences")
     )
     trainer.train(True)
     assert logged(trainer, "tokens_seen") == [80, 146, 215, 288, 349]
     assert logged(trainer) == pytest.approx([5.56715, 5.56507, 5.50929, 5.43802, 5.39943], abs=1e-4)
+    assert (remote / "checkpoint-2/checkpoint.json").exists() == is_remote
 
 
 def test_the_order_of_a_stream():

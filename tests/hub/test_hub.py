@@ -127,3 +127,10 @@ def test_two_processes_survive_a_failing_hub(hub, text_file, tmp_path):
         and latest_checkpoint(out)
         and final_weights(out)
     )
+
+
+def test_a_run_creates_its_repo_once(hub, text_file, tmp_path):
+    kinds = []
+    hub.fault = kinds.append
+    assert run_recipe("bart", flags(text_file, tmp_path, f"--max_steps 2 --save_steps 1 {PUSH}")) == 0
+    assert kinds.count("create") == 1 and kinds.count("commit") >= 2

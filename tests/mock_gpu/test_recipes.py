@@ -61,7 +61,10 @@ def test_lora_on_a_t4_keeps_its_base_in_fp16(on_t4, text_file, tmp_path):
 
 
 def test_a_t4_trains_in_fp16(on_t4, text_file, tmp_path):
-    assert "in fp16" in on_t4(text_file, tmp_path, "causal_lm", "--fp16 --num_previews 0")
+    assert "in fp16" in on_t4(
+        text_file, tmp_path, "causal_lm", "--fp16 --num_previews 0 --skip_spikes --optimizer adamw"
+    )
+    assert series(tmp_path, "skipped_steps")[-1] == 0  # An overflow is the scaler's to skip.
     assert series(tmp_path)[-1] < series(tmp_path)[0]
 
 

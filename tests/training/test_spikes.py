@@ -107,3 +107,24 @@ def test_a_run_that_keeps_skipping_stops_and_names_a_checkpoint_that_it_has_kept
     assert advice in str(error.value) and advice in json.loads((tmp_path / "status.json").read_text())["reason"]
     resumed = train(tmp_path, resume=str(tmp_path / "checkpoint-18"), skip_samples=128, **settings)
     assert logged(resumed, "skipped_steps")[-1] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_on_a_gpu_the_host_does_not_wait_for_the_decision(optimizer, tmp_path):
+    args, model = arguments(tmp_path, optimizer=optimizer, use_cpu=False), make_model("llama", TOKENIZER).cuda()
+    accelerator, stepper, skipper = Accelerator(), make_optimizer(model, args), SpikeSkipper(model.device, {})
+    losses, history = list(torch.tensor([4.0] * 17 + [40.0]).cuda()), []
+    with skipper.attached(accelerator, stepper, lambda: (len(history), losses[len(history)], "one regime")):
+        try:
+            while len(history) < len(losses):
+                torch.cuda.set_sync_debug_mode("error" if history else "default")  # The first step makes the state.
+                for parameter in model.parameters():
+                    parameter.grad = torch.ones_like(parameter)
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                stepper.step()
+                history.append(weights(model))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(history[-1], history[-2]) and not torch.equal(history[-2], history[-3])
+    assert skipper.line() == {"skipped_steps": 1}
