@@ -1,6 +1,6 @@
 """What poisoned batches do to a run's held-out loss, with and without `--skip_spikes`.
 
-python -m benchmarks.spikes TEXT [--seeds 3] [the recipe's flags]
+python -m benchmarks.spikes TEXT [--seeds 2] [the recipe's flags]
 """
 
 import argparse
@@ -22,20 +22,21 @@ from hf_pretrain.training.run import TrainingRun
 
 from .bench import table
 
-STEPS, BURSTS, BURST_STEPS = 600, 6, 5
+STEPS, BURSTS, BURST_STEPS = 400, 2, 15
 POISONS = "none", "random tokens", "one token repeated"
 
 
 def train(words: list[str], poison: str, seed: int) -> tuple[float, int]:
-    """The held-out loss, and the skipped steps. Each burst lies at a random place in its sixth of the run."""
+    """The held-out loss, and the skipped steps. Each burst lies at a random place in its part of the run."""
     chance, part = random.Random(seed), STEPS // BURSTS
     starts = [number * part + chance.randrange(part // 4, part - BURST_STEPS) for number in range(BURSTS)]
-    poisoned, count_labels = {start + at for start in starts for at in range(BURST_STEPS)}, TrainingRun.count_labels
+    poisoned = {start + at: start for start in starts for at in range(BURST_STEPS)}
+    count_labels = TrainingRun.count_labels
 
     def spoil(run: TrainingRun, batches: list[Batch]) -> torch.Tensor:
         for batch in batches if run.step in poisoned and poison != "none" else ():
             shape = batch["labels"].shape if poison == "random tokens" else (1, 1)
-            generator = torch.Generator().manual_seed(run.step)
+            generator = torch.Generator().manual_seed(run.step if poison == "random tokens" else poisoned[run.step])
             tokens = torch.randint(10, run.model.config.vocab_size, shape, generator=generator)
             batch["input_ids"] = tokens.expand_as(batch["labels"]).clone()
             batch["labels"] = torch.where(batch["labels"] < 0, batch["labels"], tokens)
@@ -54,7 +55,7 @@ def train(words: list[str], poison: str, seed: int) -> tuple[float, int]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     args, others = parser.parse_known_args()
     rows = []
     for poison in POISONS:
