@@ -23,7 +23,10 @@ class CheckpointFinder:
     own: Restorer | None  # From the run's `--remote_dir`.
     _used: Restorer | None = None
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, command: str | None = None) -> Checkpoint | None:
+        """With a `command`, nothing is fetched unless that command has saved a checkpoint."""
+        if command and self.own and not self.own.has_saved(command):
+            return None
         self._used = self.own
         return (self.own and self.own.newest()) or self._on_every_disk(on_main(lambda: newest_checkpoint(self.folder)))
 

@@ -42,6 +42,9 @@ class RemoteFolder:
     def __truediv__(self, name: str) -> Self:
         return dataclasses.replace(self, root=self.root / name)
 
+    def is_at(self, folder: Path) -> bool:
+        return _is_local(self.root.store.fs) and Path(self.root.path).resolve() == folder.resolve()
+
     def names(self) -> set[str]:
         """Of the files and folders right in it. A file at the folder's own address is listed too."""
         with contextlib.suppress(Missing):

@@ -18,9 +18,11 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from ..errors import InputError
 from ..interfaces import Json
-from ..storage import check_format_version, explain_write_errors, json_bytes, write_json
+from ..storage import check_format_version, digest, explain_write_errors, json_bytes, write_json
 from .folder import RemoteFolder
 
 logger = logging.getLogger(__name__)
@@ -41,11 +43,16 @@ class Lease:
 
     run: RemoteFolder
     number: int
+    job: str
 
     def confirm(self) -> None:
-        if (content := (self.run / OWN_FOLDER).read(_name(self.number + 1))) is not None:
+        """A store that ignores conditional writes may have given its own number to another job too."""
+        place = self.run / OWN_FOLDER
+        successor = place.read(_name(self.number + 1))
+        record = _parse(place.read(_name(self.number)) if successor is None else successor)
+        if successor is not None or record.get("job", self.job) != self.job:
             raise LeaseLost(
-                f"{_holder(_parse(content))} has taken over {self.run}, so this job has stopped writing there. Let "
+                f"{_holder(record)} has taken over {self.run}, so this job has stopped writing there. Let "
                 "that job go on, or end it and run this command again."
             )
 
@@ -54,12 +61,13 @@ class LeaseHolder:
     """Takes the lease, or raises an error that says who has it. A thread then renews it, until `release`.
 
     Args:
-        folder: This process has locked it. So if a note in it names the last holder, that one is surely gone.
+        folder: This process has locked it. So a last holder that ran in it, and not in a copy, is surely gone.
         on_lost: Called from the thread.
     """
 
     def __init__(self, run: RemoteFolder, folder: Path, on_lost: Callable[[LeaseLost], object]) -> None:
-        note = folder / ".lease.json"
+        note, stat = folder / ".lease.json", folder.stat()
+        here = digest(socket.gethostname(), psutil.boot_time(), stat.st_dev, stat.st_ino)
         self._place, self._released = run / OWN_FOLDER, threading.Event()
         self._record: Json = {
             "format_version": FORMAT_VERSION,
@@ -71,15 +79,15 @@ class LeaseHolder:
         names = (name.removeprefix("lease-") for name in self._place.names())
         last = max((int(name) for name in names if name.isdecimal()), default=0)
         if last:
-            self._outwait(run, last, _parse(note.read_bytes()).get("job") if note.exists() else None)
+            self._outwait(run, last, _parse(note.read_bytes()).get(here) if note.exists() else None)
         if not self._place.create(name := _name(last + 1), json_bytes(self._record)):
             raise _taken(run, _parse(self._place.read(name)))
-        self.lease = Lease(run, last + 1)
+        self.lease = Lease(run, last + 1, self._record["job"])
         self._thread = threading.Thread(target=self._renew, args=(on_lost,), daemon=True)
         self._thread.start()
         try:
             with explain_write_errors(folder, "Nothing was written."):
-                write_json(note, {"job": self._record["job"]})
+                write_json(note, {here: self.lease.job})
             self._probe(run)
         except BaseException:
             self.release()
@@ -118,7 +126,7 @@ class LeaseHolder:
         while not self._record.get("released"):
             self._record |= {"released": self._released.wait(self._record["term"] / _BEATS), "beat": time.time()}
             try:
-                Lease(hasty, self.lease.number).confirm()
+                dataclasses.replace(self.lease, run=hasty).confirm()
                 (hasty / OWN_FOLDER).write(_name(self.lease.number), json_bytes(self._record))
             except LeaseLost as error:
                 on_lost(error)

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from ..checkpointing.checkpoint import Checkpoint
-from ..checkpointing.manifest import SETTINGS, checkpoints_in, read_settings
-from ..checkpointing.remote.reading import TENSOR_FILES, download_run
-from ..checkpointing.remote.stored import RemoteRun
+from ..checkpointing.manifest import SETTINGS, checkpoints_in, read_manifest, read_settings, saved_at
+from ..checkpointing.remote.reading import OPTIMIZER_FILES, TENSOR_FILES, download_run
+from ..checkpointing.remote.stored import RemoteRun, readable
 from ..checkpointing.resume import choose_checkpoint, newest_checkpoint
 from ..distributed.collectives import (
     announce_failure,
@@ -22,12 +22,14 @@ from ..distributed.collectives import (
     launched_size,
     leave_job,
     main_fails_too,
+    on_all,
     on_main,
     rank,
 )
 from ..errors import InputError
 from ..interfaces import Json
 from ..remote.paths import is_hub_repo, is_url
+from ..storage import digest
 from ..training.arguments import PretrainArguments
 from ..training.folder import RunFolder
 from ..training.stopping import STOP_REQUESTS, STOPPED_EXIT_STATUS, Stopped
@@ -59,20 +61,25 @@ class Launch:
             PretrainArguments(**{name: self._values[name] for name in _PROCESS_FLAGS})  # Starts the process group.
         check_one_job()
 
-    def find_checkpoint(self, run: RunFolder) -> Checkpoint | None:
-        """The one to resume or to evaluate. Every rank must call this."""
+    def find_checkpoint(self, run: RunFolder, stack: contextlib.ExitStack) -> Checkpoint | None:
+        """The one to resume or to evaluate. Every rank must call this. The `stack` deletes a copy that is only read."""
+        self._scratch = lambda: Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder, named, token = run.path, self._values["resume_from_checkpoint"], self._values["hub_token"]
         named = None if named and named.lower() in ("true", "auto") else named
         if self.dry_run:
             return on_main(lambda: self._find_for_dry_run(folder, named, token))
         if not self.trains:  # A model that is named is the one to evaluate, whatever output_dir holds.
-            own = self.remote_dir and str(RemoteRun.to_write(self.remote_dir))
-            checkpoint = run.finder.choose(named or (not self._values["model_name_or_path"] and (own or True)), token)
+            takes_own = not self._values["model_name_or_path"]
+            url = named or (takes_own and on_main(lambda: self._newer_remote(folder)))
+            if url and is_url(url) and not is_hub_repo(url):  # Not into the folder, which may hold another run.
+                return on_all(lambda: download_run(url, self._scratch(), OPTIMIZER_FILES, final=False)[1])[rank()]
+            checkpoint = run.finder.choose(named or takes_own, token)
             if checkpoint is None and not (self._values["model_name_or_path"] or self._values["config_name"]):
                 raise InputError(f"{folder} has no checkpoint to evaluate. Name a model with --model_name_or_path.")
             return checkpoint
         run.connect()
-        newest = run.finder.newest() if named and not is_hub_repo(named) else None
+        may_restart = named and (self.remote_dir or not is_hub_repo(named))
+        newest = run.finder.newest(digest(command_of(self._flags))) if may_restart else None
         if on_main(lambda: self._is_restart(newest, named)):
             return newest
         checkpoint = run.finder.choose(named or True, token)
@@ -81,11 +88,8 @@ class Launch:
 
     def _find_for_dry_run(self, folder: Path, named: str | None, token: str | None) -> Checkpoint | None:
         """It must not write into the run's folder, or take its lease."""
-        self._download = tempfile.TemporaryDirectory()
-        download = Path(self._download.name)
-        if self.remote_dir:
-            (remote := RemoteRun.to_write(self.remote_dir)).check_ours()
-            named = named or (str(remote) if not checkpoints_in(folder) and remote.has_checkpoints() else None)
+        download, remote = self._scratch(), self._newer_remote(folder)
+        named = named or remote
         newest = newest_checkpoint(folder) if named else None
         if named and is_hub_repo(named):
             return newest or choose_checkpoint(download, named, token)
@@ -95,6 +99,14 @@ class Launch:
             return download_run(named, download, TENSOR_FILES, final=False)[1]
         self._check_folder(folder, checkpoint := choose_checkpoint(folder, named or True, token))
         return checkpoint
+
+    def _newer_remote(self, folder: Path) -> str | None:
+        """The run's URL, if its last checkpoint is there and not in the folder."""
+        if not self.remote_dir:
+            return None
+        (remote := RemoteRun.to_write(self.remote_dir)).check_ours()
+        local = [saved_at(readable(read_manifest, one)) for one in checkpoints_in(folder).values()]
+        return str(remote) if any(all(saved_at(one) > own for own in local) for one in remote.manifests()) else None
 
     def _is_restart(self, newest: Checkpoint | None, named: str | None) -> bool:
         """A restart of this very command must not go back to the named checkpoint once more."""

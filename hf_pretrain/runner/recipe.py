@@ -122,7 +122,7 @@ class Recipe(Generic[Arguments]):
             stack.enter_context(logging_to(None if launch.dry_run else folder.path))
             check_cache_locks()
 
-            checkpoint = self._checkpoint = launch.find_checkpoint(folder)  # None for a new run.
+            checkpoint = self._checkpoint = launch.find_checkpoint(folder, stack)  # None for a new run.
             self._metadata = checkpoint.metadata if checkpoint else CheckpointMetadata()
             self._settings = Settings(self._kind, flags, checkpoint, launch.output_dir)
             args = self.args = self._settings.args

@@ -12,8 +12,7 @@ from accelerate import Accelerator
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.identity import check_same_training, describe_training
 from ..checkpointing.layout import CheckpointLayout, check_layout
-from ..checkpointing.manifest import TRAINER_STATE
-from ..checkpointing.metadata import CheckpointMetadata, Origin
+from ..checkpointing.metadata import CheckpointMetadata
 from ..checkpointing.position import DataPosition
 from ..checkpointing.remote.link import upload_model
 from ..checkpointing.shards import row_counts
@@ -28,7 +27,7 @@ from ..evaluation.held_out_loss import held_out_loss, variant_losses, wrong_sour
 from ..evaluation.metric_modules import MetricModules
 from ..hub.backup import create_repo, publish
 from ..hub.card import write_card
-from ..hub.repo import Repo, model_files
+from ..hub.repo import Repo
 from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
 from ..metrics.history import HistoryArchive
@@ -48,7 +47,7 @@ from .data_supply import DataSupply
 from .folder import RunFolder
 from .plan import DataSize, RunPlan
 from .saves import Saves
-from .spikes import SpikeSkipper
+from .spikes import RECENT_STEPS, SpikeSkipper, stuck_error
 from .stopping import DATA_FAILURE, LEASE_LOST, STOP_REQUESTS
 
 logger = logging.getLogger(__name__)
@@ -209,7 +208,8 @@ class TrainingRun:
             self.step = checkpoint.step if checkpoint else 0
             self.make_plan(self.stream)  # The checkpoint may change the plan.
             self._seek_data()
-            self.stats, self._guard = StepStats(args.device, self.loss_computer.causal), DivergenceGuard()
+            self.stats = StepStats(args.device, self.loss_computer.causal)
+            self._guard = DivergenceGuard(RECENT_STEPS if args.skip_spikes else PATIENCE)
             stored_metrics = checkpoint.metrics if checkpoint else {}
             self.metrics = SmoothedMetrics(self.model, args, window, args.peak_tflops, stored_metrics)
             self._choose_router_loss()
@@ -280,7 +280,9 @@ class TrainingRun:
         self.metrics.add_step(self.step, self.stats)
         self._guard.record(self.step, self.position.last_samples if self.position else None, totals)
         if self._spikes is not None and step % PATIENCE == 0 and (first := self._spikes.stuck_since()):
-            raise self._stuck(first)
+            kept = self.saves.keep_before(first) or 0
+            samples = self.args.skip_samples + (step - kept) * self.plan.global_batch
+            raise stuck_error(first, self.folder.path / f"checkpoint-{kept}" if kept else None, samples)
 
     def should_stop(self) -> bool:
         """Whether to save and leave now. Ask once after each step. It raises the error of a background save."""
@@ -344,11 +346,10 @@ class TrainingRun:
 
     def upload_model(self) -> None:
         """Send the model in the folder to `--remote_dir`, from rank 0. The others do not wait for it."""
-        if self.args.remote_dir and rank() == 0:
+        if self.args.remote_dir and rank() == 0 and hasattr(self, "saves"):  # An untrained model is no run's result.
             self.folder.wait_for_uploads()
-            own = {self.folder.path / name for name in (TRAINER_STATE, *(self.metadata.origin or Origin("", "")).files)}
-            files = {*model_files(self.folder.path), *filter(Path.is_file, own)}
-            upload_model(self.args.remote_dir, self.folder.path, sorted(files), self.folder.link)
+            carried = self.metadata.origin.files if self.metadata.origin else ()
+            upload_model(self.args.remote_dir, self.saves.run, self.folder.path, carried, self.folder.link)
 
     def publish(self, message: str | None) -> str | None:
         """Upload the final model, from rank 0. The others do not wait for it."""
@@ -382,21 +383,9 @@ class TrainingRun:
             saves.in_background = bool(saves.in_background)
         extended_from = check_extension(args, checkpoint, position) if checkpoint and position else None
         facts = identity | dataclasses.asdict(metadata) | {"layout": dataclasses.asdict(self.layout)}
-        start = metadata.origin and metadata.origin.weights
-        new_run = digest(identity, args.seed, args.learning_rate, start, position and position.fingerprint)
+        start = metadata.command, metadata.origin and metadata.origin.weights, position and position.fingerprint
+        settings = args.output_dir, args.seed, args.learning_rate, args.weight_decay
+        new_run = digest(identity, start, settings, self.plan.global_batch, self.plan.max_steps)
         saves.start(facts, new_run, [self.plan.keep_step, extended_from], self._repo)
         self.history = HistoryArchive(checkpoint.path if checkpoint else None)
         self._spikes = SpikeSkipper(args.device, saves.stored.get("spikes", {})) if args.skip_spikes else None
-
-    def _stuck(self, since: int) -> InputError:
-        advice = "No checkpoint is from before that. Start anew with a lower --learning_rate, or with other data."
-        if step := self.saves.keep_before(since):
-            skipped = self.args.skip_samples + (self.step - step) * self.plan.global_batch
-            advice = (
-                f"Go on with --resume_from_checkpoint {self.folder.path / f'checkpoint-{step}'}, and with "
-                f"--skip_samples {skipped} or a lower --learning_rate."
-            )
-        return InputError(
-            f"--skip_spikes has skipped most updates since step {since + 1}. {advice} If the text is meant to be "
-            "harder from there on, give --skip_spikes false."
-        )

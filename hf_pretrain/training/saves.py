@@ -59,14 +59,15 @@ class Saves:
     def start(self, facts: Json, new_run: str, keep_steps: Collection[int | None], repo: Repo | None) -> None:
         """`facts` go into each manifest. `new_run` tells a run that begins here from others."""
         args, folder, stored, uploads = self._args, self._folder, self.stored, list[UploadQueue]()
-        self._facts = facts | {"run": run_of(stored) if stored else new_run}
+        self.run = run_of(stored) if stored else new_run
+        self._facts = facts | {"run": self.run}
         if folder.disks.are_separate and args.load_best_model_at_end:
             raise InputError("--load_best_model_at_end needs an output_dir that all nodes share. Leave it out.")
         folder.wait_for_uploads()
         self.retention = Retention(args.save_total_limit, args.keep_every, stored.get("kept", ()), keep_steps)
         self.retention.best_step, self.retention.before_spikes = stored.get("best_step"), stored.get("before_spikes")
         if (link := folder.link) is not None:
-            on_main(lambda: link.start(self._facts["run"], self._step, self.retention, folder.status))
+            on_main(lambda: link.start(self.run, self._step, self.retention, folder.status))
             uploads += [link.mirror] * (rank() == 0)
         if repo is not None and args.hub_strategy != "end" and rank() == 0:
             if folder.disks.are_separate:
@@ -92,10 +93,11 @@ class Saves:
         return bool(on_saved and self.in_background)
 
     def keep_before(self, step: int | None) -> int | None:
-        """Take the newest checkpoint before `step` out of the rotation, in place of the last such. Returns its step."""
+        """Keep the newest checkpoint before `step`, or else the one at it, in place of the last. Returns its step."""
         self.manager.wait()
-        earlier = on_main(lambda: [one for one in checkpoints_in(self._folder.path) if one < step]) if step else []
-        self.retention.before_spikes = max(earlier, default=step and self.retention.before_spikes)
+        found = on_main(lambda: [one for one in checkpoints_in(self._folder.path) if one <= step]) if step else []
+        fallback = step and (self.retention.before_spikes or max(found, default=None))
+        self.retention.before_spikes = max((one for one in found if one != step), default=fallback)
         return self.retention.before_spikes
 
     def _has_room(self) -> bool:

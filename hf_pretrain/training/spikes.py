@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat.updates import skipping, skips_on_device, watching_norms
 from ..distributed.collectives import rank, world_size
+from ..errors import InputError
 from ..interfaces import Json
 
 logger = logging.getLogger(__name__)
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 _WINDOW, _FEWEST = 64, 16  # Of the steps that were taken.
 _SPREADS = 8  # Median absolute deviations above the median, of the logarithm. For a normal variable, 5.4 sigma.
 _LEAST_RATIOS = 1.1, 3.0  # To the median, for the loss and the norm. Large batches have hardly any spread.
-_MOST_SKIPS, _RECENT_STEPS = 25, 50
+_MOST_SKIPS, RECENT_STEPS = 25, 50
 
 
 class SpikeSkipper:
@@ -30,7 +32,7 @@ class SpikeSkipper:
 
     def __init__(self, device: torch.device, stored: Json) -> None:
         self._count: int = stored.get("count", 0)
-        self._recent: list[int] = stored.get("recent", [])  # The skipped ones among the last `_RECENT_STEPS`.
+        self._recent: list[int] = stored.get("recent", [])  # The skipped ones among the last `RECENT_STEPS`.
         self._regime: object = stored.get("regime")
         rows = stored.get("window", [])
         self._window = torch.tensor([[math.nan] * 2] * (_WINDOW - len(rows)) + rows, device=device)[-_WINDOW:]
@@ -93,7 +95,7 @@ class SpikeSkipper:
         unread, self._unread = self._unread, []
         rows = torch.stack([row for _, row in unread]).tolist() if unread else []
         for (step, _), (skipped, *values) in zip(unread, rows, strict=True):
-            self._recent = [one for one in self._recent if one > step - _RECENT_STEPS] + [step] * int(skipped)
+            self._recent = [one for one in self._recent if one > step - RECENT_STEPS] + [step] * int(skipped)
             self._count += int(skipped)
             if skipped and rank() == 0:
                 message = "Skipped step %d: its loss is %.3f and its gradient norm %.3g. The medians are %.3f and %.3g."
@@ -104,6 +106,19 @@ class SpikeSkipper:
         self._norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).detach().to(self._window, copy=True)
         if world_size() > 1:
             dist.all_reduce(self._norm.div_(world_size()))
+
+
+def stuck_error(since: int, checkpoint: Path | None, skip_samples: int) -> InputError:
+    advice = "No checkpoint is from before that. Start anew with a lower --learning_rate, or with other data."
+    if checkpoint:
+        advice = (
+            f"Go on with --resume_from_checkpoint {checkpoint}, and with --skip_samples {skip_samples} or a lower "
+            "--learning_rate."
+        )
+    return InputError(
+        f"--skip_spikes has skipped most updates since step {since + 1}. {advice} If the text is meant to be harder "
+        "from there on, give --skip_spikes false."
+    )
 
 
 def _median(window: torch.Tensor, count: torch.Tensor) -> torch.Tensor:

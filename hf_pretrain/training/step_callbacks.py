@@ -28,7 +28,8 @@ class EndStepCallback(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self.run.end_step(state.global_step)
-        control.should_save |= self.run.plan.keeps(state.global_step)
+        saves_next = args.save_strategy == "epoch" and state.global_step >= state.max_steps  # In `on_epoch_end`.
+        control.should_save |= self.run.plan.keeps(state.global_step) and not saves_next
 
 
 class StopCallback(TrainerCallback):

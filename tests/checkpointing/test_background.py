@@ -17,7 +17,7 @@ from hf_pretrain.compat.deferred_writes import DeferredWrites
 from hf_pretrain.metrics.history import read_history
 
 from ..launching import flags, run_recipe
-from ..parts import At, arguments, documents, make_model, weights
+from ..parts import At, arguments, documents, make_model
 from .test_checkpoints import COLLATOR, TOKENIZER, make, steps, train
 
 
@@ -122,6 +122,11 @@ def test_keep_every_saves_and_its_checkpoints_outlast_the_flag(tmp_path):
     assert steps(tmp_path) == [3, 6, 10]
 
 
+def test_keep_every_does_not_save_the_last_epoch_twice(tmp_path):
+    train(tmp_path, save_strategy="epoch", keep_every=3)
+    assert steps(tmp_path) == [3, 5, 6] and not (tmp_path / "set-aside").exists()
+
+
 def test_a_long_history_stays_out_of_trainer_state_and_comes_back_whole(tmp_path):
     lines = [{"step": 0, "note": number} for number in range(5000)]
     trainer = make(tmp_path, At(1, lambda control: trainer.state.log_history.extend(lines)), At(4))
@@ -130,13 +135,3 @@ def test_a_long_history_stays_out_of_trainer_state_and_comes_back_whole(tmp_path
     assert read_history(tmp_path / "checkpoint-4") == trainer.state.log_history[:5004]
     history = train(tmp_path).state.log_history
     assert history[:5000] == lines and [line["step"] for line in history[5000:5006]] == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_trainer_keeps_its_run_in_a_mounted_folder_and_its_saved_model_too(tmp_path):
-    alone, remote = weights(train(tmp_path / "alone").model), {"remote_dir": str(tmp_path / "remote")}
-    train(tmp_path / "first", At(3), **remote)
-    with pytest.raises(InputError, match="does not continue"):
-        train(tmp_path / "anew", resume=False, **remote)
-    (trainer := train(tmp_path / "second", **remote)).save_model()
-    assert torch.equal(weights(trainer.model), alone) and steps(tmp_path / "remote") == [2, 3, 4, 6]
-    assert (tmp_path / "remote/model.safetensors").read_bytes() == (tmp_path / "second/model.safetensors").read_bytes()

@@ -97,15 +97,16 @@ def test_a_plain_loop_skips_too(tmp_path, monkeypatch):
     assert moved == [True] * 18 + [False, True]
 
 
-def test_a_run_that_keeps_skipping_stops_and_names_a_checkpoint_that_it_has_kept(tmp_path, monkeypatch):
-    settings = {"max_steps": 52, "save_steps": 6, "save_total_limit": 2}
+@pytest.mark.parametrize(("factor", "every", "kept"), [(50, 6, 18), (math.nan, 20, 20)])
+def test_a_run_that_keeps_skipping_stops_and_names_a_checkpoint(factor, every, kept, tmp_path, monkeypatch):
+    settings, samples = {"max_steps": 52, "save_steps": every, "save_total_limit": 1}, (50 - kept) * 4
     with monkeypatch.context() as patch:
-        poison(patch, dict.fromkeys(range(21, 99), 50))
+        poison(patch, dict.fromkeys(range(21, 99), factor))
         with pytest.raises(InputError, match="since step 21") as error:
             train(tmp_path, **settings)
-    advice = f"--resume_from_checkpoint {tmp_path}/checkpoint-18, and with --skip_samples {(50 - 18) * 4} "
+    advice = f"--resume_from_checkpoint {tmp_path}/checkpoint-{kept}, and with --skip_samples {samples} "
     assert advice in str(error.value) and advice in json.loads((tmp_path / "status.json").read_text())["reason"]
-    resumed = train(tmp_path, resume=str(tmp_path / "checkpoint-18"), skip_samples=128, **settings)
+    resumed = train(tmp_path, resume=str(tmp_path / f"checkpoint-{kept}"), skip_samples=samples, **settings)
     assert logged(resumed, "skipped_steps")[-1] == 0
 
 

@@ -8,15 +8,16 @@ from pathlib import Path
 from ...distributed.collectives import on_main, rank
 from ...distributed.disks import Disks
 from ...errors import InputError
+from ...hub.repo import model_files
 from ...interfaces import Json
 from ...remote.lease import Lease, LeaseHolder, LeaseLost
-from ..manifest import checkpoints_in, read_manifest, run_of
+from ..manifest import TRAINER_STATE, checkpoints_in, read_manifest, run_of
 from ..rotation import Retention
 from ..status import StatusFile
 from .mirror import Mirror
 from .records import Records
 from .restore import Restorer
-from .stored import FINAL_MANIFEST, RemoteRun, readable
+from .stored import RemoteRun, readable
 
 
 class RemoteLink:
@@ -32,14 +33,16 @@ class RemoteLink:
         self._records: Records | None = None
         self.lost: LeaseLost | None = None
         self.remote = RemoteRun.to_write(url)
-        self.lease = Lease(self.remote.place, on_main(self._take))
+        if self.remote.place.is_at(folder):
+            raise InputError(f"--remote_dir is --output_dir, {folder}. Name a place that outlives this disk.")
+        self.lease = Lease(self.remote.place, *on_main(self._take))
         self.mirror = Mirror(self.lease, folder, disks, self._report, self._lose)
         self.restorer = Restorer(self.remote, folder, disks, self.mirror.send)
 
     def start(self, run: str, step: int, retention: Retention, status: StatusFile) -> None:
         """On rank 0, when the `run` begins to train after `step`. It refuses to write over another."""
         stored = self.remote.manifests()
-        if (stored and (not step or run_of(stored[0]) != run)) or (not step and self.remote.place.read(FINAL_MANIFEST)):
+        if any(not step or run_of(one) != run for one in (*stored[:1], self.remote.final_model()) if one):
             raise InputError(
                 f"{self.remote} holds a run that this one does not continue. Nothing was changed. Resume that run, or "
                 "choose another --remote_dir."
@@ -62,10 +65,10 @@ class RemoteLink:
                 stack.callback(self._records.close, to_answer)
             self.mirror.close(lambda: time.monotonic() >= deadline or (rank() == 0 and give_up()))
 
-    def _take(self) -> int:
+    def _take(self) -> tuple[int, str]:
         self.remote.check_ours()
         self._holder = LeaseHolder(self.remote.place, self._folder, self._lose)
-        return self._holder.lease.number
+        return self._holder.lease.number, self._holder.lease.job
 
     def _report(self, lag: Json) -> None:
         if self._records:
@@ -76,18 +79,23 @@ class RemoteLink:
         self._on_lost()
 
 
-def upload_model(url: str, folder: Path, files: Iterable[Path], link: RemoteLink | None) -> None:
-    """On rank 0 alone. Once training has let go of its `link`, this takes the lease anew."""
-    remote = RemoteRun.to_write(url)
+def upload_model(url: str, run: str, folder: Path, carried: Iterable[str], link: RemoteLink | None) -> None:
+    """On rank 0 alone. Once training has let go of its `link`, this takes the lease anew.
+
+    `carried` names the files that came with the starting model.
+    """
+    remote, others = RemoteRun.to_write(url), (folder / name for name in (TRAINER_STATE, *carried))
+    files = sorted({*model_files(folder), *model_files(folder / "adapter"), *filter(Path.is_file, others)})
     if link is not None:
-        remote.put_model(folder, files, link.lease.confirm)
+        remote.put_model(run, folder, files, link.lease.confirm)
         return
     remote.check_ours()
     own = [readable(read_manifest, checkpoint) for checkpoint in checkpoints_in(folder).values()]
-    if (stored := remote.manifests()) and stored[0] not in own:
+    stored, model = remote.manifests(), remote.final_model()
+    if (stored and stored[0] not in own) or (model and run_of(model) != run):
         raise InputError(f"{remote} holds a later checkpoint than {folder}, or another run. The model was not sent.")
     holder = LeaseHolder(remote.place, folder, bool)
     try:
-        remote.put_model(folder, files, holder.lease.confirm)
+        remote.put_model(run, folder, files, holder.lease.confirm)
     finally:
         holder.release()

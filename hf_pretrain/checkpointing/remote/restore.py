@@ -35,11 +35,7 @@ class Restorer:
     def newest(self) -> Checkpoint | None:
         """The valid one that was saved last, here or there. None leaves it to the folder's own checkpoints."""
         local, stored = self._local(), on_main(self.remote.manifests)
-        if local and stored and run_of(local[0]) != run_of(stored[0]):
-            raise InputError(
-                f"{self.remote} holds another run than {self.folder}. Nothing was changed. Give each run a "
-                "folder and a URL of its own."
-            )
+        self._check_run(local, stored)
         for manifest in sorted([*local, *(one for one in stored if one not in local)], key=saved_at, reverse=True):
             try:
                 return self.open(manifest)
@@ -51,12 +47,17 @@ class Restorer:
             )
         return None
 
+    def has_saved(self, command: str) -> bool:
+        """Whether a checkpoint here or there has this `command`. Nothing is fetched."""
+        return any(one.get("command") == command for one in (*self._local(), *on_main(self.remote.manifests)))
+
     def at(self, step: int) -> Checkpoint | None:
         """None if neither place has a manifest of it. Raises `DamagedCheckpoint`."""
         manifest = self._find(step)
         return self.open(manifest) if manifest else None
 
     def open(self, manifest: Json) -> Checkpoint:
+        self._check_run(self._local(), [manifest])
         path = self._bring(manifest, manifest.get("shard_rows", ()))
         if manifest.get("best_step") not in (None, manifest["step"]):
             with contextlib.suppress(DamagedCheckpoint):  # The Trainer warns that it is gone.
@@ -69,6 +70,14 @@ class Restorer:
         """Once the model is sharded. Until then, the job is taken to divide its `rows` as the checkpoint's did."""
         if self.disks.are_separate and checkpoint.manifest.get("shard_rows") not in (None, [], rows):
             self._bring(checkpoint.manifest, rows)
+
+    def _check_run(self, local: list[Json], stored: list[Json]) -> None:
+        """A fetched checkpoint must not land among those of another run."""
+        if local and stored and stored[0] not in local and run_of(local[0]) != run_of(stored[0]):
+            raise InputError(
+                f"{self.remote} holds another run than {self.folder}. Nothing was changed. Give each run a "
+                "folder and a URL of its own."
+            )
 
     def _local(self) -> list[Json]:
         def read() -> Iterator[Json]:

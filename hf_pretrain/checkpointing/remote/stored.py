@@ -89,6 +89,10 @@ class RemoteRun:
         found = filter(None, (readable(self.manifest, step) for step, is_whole in self.steps().items() if is_whole))
         return sorted(found, key=saved_at, reverse=True)
 
+    def final_model(self) -> Json:
+        """Its manifest. Empty if there is none, or a damaged one."""
+        return readable(lambda name: remote_manifest(self.place, name), FINAL_MANIFEST)
+
     def has_checkpoints(self) -> bool:
         return any(self.steps().values())
 
@@ -119,10 +123,10 @@ class RemoteRun:
         self._delete(step)
         logger.warning("Moved %s to %s, since the run has gone on from an earlier step.", source, target)
 
-    def put_model(self, folder: Path, files: Iterable[Path], confirm: Callable[[], None]) -> None:
+    def put_model(self, run: str, folder: Path, files: Iterable[Path], confirm: Callable[[], None]) -> None:
         """The final model. It counts for as long as the checkpoint that is the newest now stays so."""
         time, step = saved_at(next(iter(self.manifests()), {}))
-        manifest: Json = {"format_version": FORMAT_VERSION, "step": step, "saved_at": time}
+        manifest: Json = {"format_version": FORMAT_VERSION, "run": run, "step": step, "saved_at": time}
         manifest["files"] = describe_files(folder, (file.relative_to(folder).as_posix() for file in files))
         if self.place.read(FINAL_MANIFEST) != (content := encode_manifest(manifest)):
             confirm()

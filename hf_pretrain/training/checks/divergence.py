@@ -13,7 +13,8 @@ PATIENCE = 10  # Steps. The losses are read this often, so the device is not wai
 
 
 class DivergenceGuard:
-    def __init__(self) -> None:
+    def __init__(self, most_bad_steps: int) -> None:
+        self._most_bad_steps = most_bad_steps
         self._unread: list[tuple[int, range | None, torch.Tensor]] = []
         self._bad: list[tuple[int, range | None]] = []  # The steps since the last finite loss.
         self._latest: tuple[int, range | None] = 0, None
@@ -39,7 +40,7 @@ class DivergenceGuard:
         for (number, samples, _), step in zip(self._unread, steps, strict=True):
             self._bad = [] if math.isfinite(step.loss) else [*self._bad, (number, samples)]
         self._unread = []
-        if len(self._bad) >= PATIENCE:
+        if len(self._bad) >= self._most_bad_steps:
             raise self._error("The loss has not been finite since", *self._bad[0])
 
     def _error(self, what: str, step: int, samples: range | None) -> InputError:
