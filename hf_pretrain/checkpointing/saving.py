@@ -63,6 +63,7 @@ class CheckpointManager:
                     stack.enter_context(gathering_into(self._deferred.keep))
                 on_all(guarded(lambda: write(draft)))
         except BaseException:
+            self._deferred = DeferredWrites()
             self._discard(draft)
             raise
         done = Future[None]()
@@ -71,6 +72,10 @@ class CheckpointManager:
         threading.Thread(target=self._complete, args=(draft, manifest, done), daemon=True).start()
         if not on_saved:
             self.wait()
+
+    def defer(self, write: Callable[[], object]) -> None:
+        """From the `write` of a save: leave a file to its thread."""
+        self._deferred.add(write)
 
     def poll(self, reads_late: bool = False) -> None:
         """After each step. If it `reads_late`, the ranks' answer is that of the step before, and nothing waits."""

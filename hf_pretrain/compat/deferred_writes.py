@@ -50,6 +50,9 @@ class DeferredWrites:
                 stack.enter_context(mock.patch(name, deferring))
             yield
 
+    def add(self, write: Callable[[], object]) -> None:
+        self._writes.append(write)
+
     def write(self) -> None:
         writes, self._writes = self._writes, []
         for write in writes:
@@ -71,7 +74,7 @@ class DeferredWrites:
             save(*args, **kwargs)
             return
         kept = tree_map(lambda leaf: self.keep(leaf) if type(leaf) in _PLAIN else copy.deepcopy(leaf), args[0])
-        self._writes.append(functools.partial(save, kept, *args[1:], **kwargs))
+        self.add(functools.partial(save, kept, *args[1:], **kwargs))
 
 
 def _kind(tensor: torch.Tensor) -> object:

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,10 @@ class HistoryArchive:
             self._count += len(earlier)
         return history[self._count :]
 
-    def write(self, checkpoint: Path) -> None:
-        if self._parts:
-            with (checkpoint / ARCHIVE).open("wb") as file:
-                file.writelines(self._parts)
+    def writer(self, checkpoint: Path) -> Callable[[], object]:
+        """A function that writes the lines taken in so far. A save's thread can call it later."""
+        parts = tuple(self._parts)
+        return lambda: parts and (checkpoint / ARCHIVE).write_bytes(b"".join(parts))
 
 
 def read_history(run: Path) -> History:

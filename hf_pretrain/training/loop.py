@@ -254,7 +254,7 @@ class ResumableLoop:
             write_json(
                 folder / TRAINER_STATE, self.state() | {"log_history": self.run.history.recent(self.log_history)}
             )
-            self.run.history.write(folder)
+            self.run.saves.manager.defer(self.run.history.writer(folder))
             for part in (config_of(model), getattr(model, "generation_config", None), tokenizer_of(self.collator)):
                 if part is not None:
                     part.save_pretrained(folder)

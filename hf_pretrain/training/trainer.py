@@ -313,7 +313,7 @@ class PretrainTrainer(ExtensibleTrainer):
                 if self.args.should_save:
                     self.state.save_to_json(str(draft / TRAINER_STATE))
             if self.args.should_save:
-                self.run.history.write(draft)
+                self.run.saves.manager.defer(self.run.history.writer(draft))
 
         def write_with_recent_lines(draft: Path) -> None:
             with mock.patch.object(self.state, "log_history", self.run.history.recent(self.state.log_history)):
