@@ -1,4 +1,7 @@
-"""SeaweedFS as an S3 server, with made-up keys. Start it only where loopback is the only network."""
+"""SeaweedFS as an S3 server, with made-up keys. Start it only where loopback is the only network.
+
+Run one at a time on a machine: its parts find each other through sockets in /tmp, also across networks.
+"""
 
 import json
 import shutil
