@@ -2,12 +2,15 @@
 
 import json
 import os
+import random
 import signal
 
 import pytest
 from torch.testing import assert_close
 
 from hf_pretrain.cli import main
+from hf_pretrain.remote.folder import RemoteFolder
+from hf_pretrain.storage import checksum
 
 from ..cluster import ranks
 from ..cluster.runs import tensors
@@ -152,6 +155,15 @@ def test_a_place_that_is_not_this_runs_is_refused_and_left_as_it_is(new_spot, te
 def test_a_place_that_cannot_be_written_fails_before_step_1(more, variables, message, new_spot):
     output = new_spot().run(more, status=2, **variables)
     assert message in output and " step 1/" not in output and "Traceback" not in output
+
+
+def test_a_file_that_is_sent_in_parts_is_checked_without_reading_it_back(new_spot, proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    (file := tmp_path / "large").write_bytes(random.Random(0).randbytes(1 << 20) * 101)
+    place = RemoteFolder.at(new_spot().url)
+    assert place.upload(file, "large", checksum(file), bool)
+    assert {one.split()[0] for one in proxy.requests if "/large" in one} == {"HEAD", "POST", "PUT"}
+    assert not place.upload(file, "other", "0" * 32, bool)
 
 
 def test_deepspeed_resumes_on_new_disks(new_spot):
