@@ -54,7 +54,7 @@ def logging_to(output_dir: Path | None) -> Iterator[None]:
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if rank() == 0:
         handlers = [logging.StreamHandler(sys.stdout)]
-        handlers += [logging.FileHandler(output_dir / LOG, encoding="utf-8")] if output_dir else []
+        handlers += [_LogFile(output_dir / LOG, encoding="utf-8")] if output_dir else []
     before = package.level, package.propagate
     package.setLevel(logging.INFO)
     package.propagate = False
@@ -76,6 +76,18 @@ def note_in_file(message: str) -> None:
     for handler in logging.getLogger("hf_pretrain").handlers:
         if isinstance(handler, logging.FileHandler):
             handler.handle(logging.LogRecord("hf_pretrain", logging.ERROR, "", 0, message, None, None))
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk it keeps quiet, so that the run's own error is the one that the user sees."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 class _Formatter(EscapingFormatter):

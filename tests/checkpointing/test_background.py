@@ -15,6 +15,7 @@ from hf_pretrain.checkpointing import host_memory
 from hf_pretrain.checkpointing.checkpoint import Checkpoint
 from hf_pretrain.compat.deferred_writes import DeferredWrites
 from hf_pretrain.metrics.history import read_history
+from hf_pretrain.runner.log import logging_to, note_in_file
 
 from ..launching import flags, run_recipe
 from ..parts import At, arguments, documents, make_model
@@ -73,6 +74,14 @@ def test_a_failed_write_is_reported_at_the_next_step_and_deletes_nothing(tmp_pat
         trainer.train(True)
     assert trainer.state.global_step == 6 and steps(tmp_path) == [2] and not (tmp_path / ".staging").exists()
     assert json.loads((tmp_path / "status.json").read_text())["status"] == "failed"
+
+
+def test_a_log_on_a_full_disk_does_not_hide_the_runs_error(tmp_path, capsys):
+    (tmp_path / "train.log").symlink_to("/dev/full")
+    with pytest.raises(InputError, match="the cause"), logging_to(tmp_path):
+        note_in_file("a line")
+        raise InputError("the cause")
+    assert not capsys.readouterr().err
 
 
 def test_the_end_of_a_loop_waits_for_the_write(tmp_path, monkeypatch):

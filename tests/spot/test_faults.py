@@ -72,7 +72,7 @@ class Ordeal:
                 time.sleep(0.01)
         ballast.unlink()
         output = self.job.finish(120).check(2)
-        assert "is full" in output and "Traceback" not in output.replace("--- Logging error ---\nTraceback", ""), output
+        assert "is full" in output and "Traceback" not in output, output
         self.end()
         return True
 
