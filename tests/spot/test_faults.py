@@ -71,8 +71,10 @@ class Ordeal:
                     continue
                 time.sleep(0.01)
         ballast.unlink()
-        output = self.job.finish(120).check(2)
-        assert "is full" in output and "Traceback" not in output, output
+        result = self.job.finish(120)
+        assert result.statuses[0] == 2 and all(result.statuses) and "error: The disk that" in result.output, result
+        # Only rank 0 writes the metrics. If that fails first, the others see it vanish.
+        assert "Traceback" not in result.output or "by peer" in result.output, result.output
         self.end()
         return True
 
