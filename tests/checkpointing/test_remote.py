@@ -42,6 +42,14 @@ def test_a_run_that_differs_in_one_setting_cannot_replace_checkpoints_or_a_model
     assert contents(tmp_path / "remote") == before
 
 
+def test_a_model_whose_manifest_is_damaged_still_refuses_a_new_run(tmp_path):
+    settings = {"remote_dir": str(tmp_path / "remote"), "max_steps": 1, "save_strategy": "no"}
+    train(tmp_path / "first", **settings).save_model()
+    (tmp_path / "remote/.hf_pretrain/model.json").write_text("{")
+    with pytest.raises(InputError, match="does not continue"):
+        train(tmp_path / "second", **settings)
+
+
 def test_the_remote_cannot_be_the_output_dir(tmp_path):
     with pytest.raises(InputError, match="outlives this disk"):
         train(tmp_path, remote_dir=str(tmp_path))

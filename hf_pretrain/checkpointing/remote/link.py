@@ -17,7 +17,7 @@ from ..status import StatusFile
 from .mirror import Mirror
 from .records import Records
 from .restore import Restorer
-from .stored import RemoteRun, readable
+from .stored import FINAL_MANIFEST, RemoteRun, readable
 
 
 class RemoteLink:
@@ -42,7 +42,8 @@ class RemoteLink:
     def start(self, run: str, step: int, retention: Retention, status: StatusFile) -> None:
         """On rank 0, when the `run` begins to train after `step`. It refuses to write over another."""
         stored = self.remote.manifests()
-        if any(not step or run_of(one) != run for one in (*stored[:1], self.remote.final_model()) if one):
+        is_other = any(run_of(one) != run for one in (*stored[:1], self.remote.final_model()) if one)
+        if is_other or (not step and (stored or self.remote.place.read(FINAL_MANIFEST))):
             raise InputError(
                 f"{self.remote} holds a run that this one does not continue. Nothing was changed. Resume that run, or "
                 "choose another --remote_dir."
