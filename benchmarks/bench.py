@@ -114,6 +114,18 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def fastest_precision() -> str:
+    """Flags for a recipe. On a CPU, SDPA's backward pass is slow in bf16."""
+    has_bf16 = not torch.cuda.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "--bf16 --attn_implementation eager" if has_bf16 else ""
+
+
+def mean_and_error(values: Sequence[float], digits: int) -> str:
+    """The mean, and its standard error."""
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else float("nan")
+    return f"{statistics.fmean(values):.{digits}f} ± {error:.{digits}f}"
+
+
 def bart(tokenizer: Any, shape: Shape, **settings: Any) -> Any:
     sizes = {"layers": shape.layers, "attention_heads": shape.heads, "ffn_dim": 4 * shape.width}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}

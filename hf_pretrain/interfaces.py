@@ -87,6 +87,13 @@ class HasVariants(Protocol):
 
 
 @runtime_checkable
+class HidesTokens(Protocol):
+    """A collator whose labels are mostly copies of its inputs. An evaluation also scores the others alone."""
+
+    def masked_only(self) -> CollateFn | None: ...
+
+
+@runtime_checkable
 class DescribesRows(Protocol):
     """A collator that adds its own lines to a preview."""
 

@@ -1,15 +1,19 @@
 """BART and mBART."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
 from ..noise.bart import BartNoise, corrupt_rows
+from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..noise.spans import ngram_cdf, poisson_cdf
-from .base import Ragged
+from .base import Collated, Ragged
 from .denoising import DenoisingCollator
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -46,6 +50,8 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
     """
+
+    _scores_copies = True
 
     def __init__(
         self,
@@ -122,6 +128,27 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         tables = self._length_cdf, self.vocabulary.special, self.vocabulary.ordinary
         source = corrupt_rows(rows.tokens, rows.offsets, rows.boundaries, rows.keys, self._noise, *tables)
         return source, (rows.tokens, rows.offsets)
+
+    def collate(self, rows: Rows) -> Collated:
+        batch = super().collate(rows)
+        if self._scores_copies:
+            return batch
+        # The noise does not look at ordinary ids. So it hides the same places if each has an id of its own.
+        special = self.vocabulary.special
+        places = len(special) + np.arange(len(rows.tokens))
+        tables = self._length_cdf, np.concatenate([special, special[rows.tokens]]), self.vocabulary.ordinary
+        source, _ = corrupt_rows(places, rows.offsets, self.boundaries(rows), rows.keys, self._noise, *tables)
+        hidden = np.where(np.isin(places, source), IGNORE_INDEX, rows.tokens)
+        template = self.token_template.for_rows(len(rows), self.languages(rows))
+        before, after = (np.full_like(ids, IGNORE_INDEX) for ids in template)
+        labels = pad_rows(hidden, rows.offsets, before, after, batch["labels"].shape[1], IGNORE_INDEX)
+        return batch | {"labels": torch.from_numpy(labels)}
+
+    def masked_only(self) -> Self | None:
+        """This collator, with labels only for the tokens that its noise hides. None if a subclass has its own noise."""
+        view = copy.copy(self)
+        view._scores_copies = False
+        return view if type(self).corrupt is DataCollatorForBartDenoising.corrupt else None
 
     def languages(self, rows: Rows) -> Sequence[str | None] | None:
         if self.language is None:

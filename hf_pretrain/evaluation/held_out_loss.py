@@ -10,7 +10,7 @@ import torch
 from ..data.sampling.stream import SampleStream
 from ..distributed.collectives import gather
 from ..errors import InputError
-from ..interfaces import HasVariants, TextCollator
+from ..interfaces import HasVariants, HidesTokens, TextCollator
 from ..modeling.facts import config_of
 from .evaluation import Evaluation
 
@@ -25,7 +25,7 @@ def held_out_loss(evaluation: Evaluation) -> dict[str, float]:
     results["perplexity"] = math.exp(min(results["loss"], 700))
     for name, own in sums.items():
         results |= {f"{name}_{key}": value for key, value in _means(*own.tolist()).items() if name}
-    return results
+    return results | _masked_results(evaluation, float(pooled[1]))
 
 
 def wrong_source_loss(evaluation: Evaluation) -> dict[str, float]:
@@ -44,6 +44,17 @@ def variant_losses(evaluation: Evaluation) -> dict[str, float]:
         f"loss_{name}": _loss(dataclasses.replace(evaluation, collator=collator), evaluation.pooled.values())
         for name, collator in evaluation.collator.variants().items()
     }
+
+
+def _masked_results(evaluation: Evaluation, labels: float) -> dict[str, float]:
+    """For BART: the results on the tokens that the noise hid, and their share of all `labels`."""
+    collator = evaluation.collator.masked_only() if isinstance(evaluation.collator, HidesTokens) else None
+    if collator is None or "masked" in evaluation.corpora:  # A corpus of that name has these keys.
+        return {}
+    masked = dataclasses.replace(evaluation, collator=collator, on_batch=lambda: None)
+    sums = np.sum([_sums(masked, stream) for stream in evaluation.pooled.values()], axis=0).tolist()
+    results = _means(*sums) | {"share": sums[1] / labels}
+    return {f"masked_{name}": value for name, value in results.items() if sums[1]}
 
 
 def _sums(evaluation: Evaluation, stream: SampleStream) -> np.ndarray:

@@ -61,13 +61,7 @@ def evaluate_typing(
         runs: How many runs to type, and at most how many clauses.
         ks: The values of k: a run counts as correct if its text is among the first k candidates.
     """
-    starts = np.cumsum([0, *map(len, held_out)])
-    samples = []
-    for number in range(runs):  # Evenly spread over all the held-out text.
-        index = int(starts[-1]) * number // runs
-        source = int(np.searchsorted(starts, index, side="right")) - 1
-        samples.append(_typed_words(held_out[source], index - int(starts[source]), words=1 + number % 3))
-    frequent = _frequent_characters(train)
+    samples, frequent = sample_runs(held_out, runs), _frequent_characters(train)
     hits = collections.Counter[str]()
     for sample in tqdm(samples, "Typing runs", unit=" runs", delay=_QUIET_SECONDS):
         first_letters = [syllable[0] for syllable in sample.syllables]
@@ -83,6 +77,16 @@ def evaluate_typing(
         found = [type_clause(input_method, clause, with_prefix, max(ks)) for clause in bar]
         results |= {f"eval_clause_{name}{ending}": value for name, value in clause_scores(clauses, found, ks).items()}
     return results
+
+
+def sample_runs(datasets: Sequence[PinyinInputDataset], count: int) -> list[_TypedWords]:
+    """Runs of 1 to 3 words, spread evenly over the text."""
+    starts, samples = np.cumsum([0, *map(len, datasets)]), []
+    for number in range(count):
+        index = int(starts[-1]) * number // count
+        source = int(np.searchsorted(starts, index, side="right")) - 1
+        samples.append(_typed_words(datasets[source], index - int(starts[source]), words=1 + number % 3))
+    return samples
 
 
 def _typed_words(dataset: PinyinInputDataset, index: int, words: int) -> _TypedWords:

@@ -26,9 +26,9 @@ _CHINESE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Micros
 
 
 def corpus_names(line: Mapping[str, object]) -> list[str]:
-    """The corpora that an evaluation has results for."""
+    """The corpora that an evaluation has results for. BART's masked tokens, which have a share, are none."""
     names = (key.removeprefix("eval_").removesuffix("_loss") for key in line if re.fullmatch("eval_.+_loss", key))
-    return [name for name in names if f"eval_{name}_accuracy" in line]
+    return [name for name in names if f"eval_{name}_accuracy" in line and f"eval_{name}_share" not in line]
 
 
 def changes(history: History) -> dict[int, str]:
@@ -100,4 +100,6 @@ def _styles(metric: str, history: History) -> dict[str, tuple[str, str]]:
     if len(corpora) > 1:
         for name, marker in zip(corpora, itertools.cycle(["s--", "^--", "D--", "v--"])):
             styles[f"eval_{name}_{metric}"] = name, marker
+    if any("eval_masked_share" in line for line in history):
+        styles[f"eval_masked_{metric}"] = "held out, masked tokens", "+-."
     return styles | {f"eval_{metric}_wrong_source": ("held out, wrong source", "x:")}
