@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from hf_pretrain.recipes.bart import BartArguments, bart_config
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 import hf_pretrain as hp
 from hf_pretrain.data.sampling.sample import Rows
-from hf_pretrain.recipes.bart import BartArguments, bart_config
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 
 from .bench import fastest_precision, mean_and_error, table
@@ -152,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, arm in arms.items():
         # A search would give the long runs more compute than the others. They get the rule's rate.
         factors = RATE_FACTORS if arm.fine_tuning == short else [min(400 * 16 / arm.fine_tuning, 1) ** 0.2]
-        factor = max(factors, key=lambda one: f1(fine_tuned(folder, arm, 0, one), folder / "dev.jsonl"))  # noqa: B023
+        factor = max(factors, key=lambda one: f1(fine_tuned(folder, arm, 0, one), folder / "dev.jsonl"))
         scores = [f1(fine_tuned(folder, arm, seed, factor), folder / "test.jsonl") for seed in seeds]
         rows.append([name, arm.pretraining, arm.fine_tuning, f"{8e-3 * factor:.1e}", mean_and_error(scores, 1)])
         print(rows[-1], scores, flush=True)

@@ -30,6 +30,7 @@ class Checkpoint:
     position: StoredPosition | None  # None if the run did not read a `SampleStream`.
     metrics: Json  # The state of its `SmoothedMetrics`.
     manifest: Json  # As it is stored, not migrated. Empty for one of the stock Trainer.
+    is_parent: bool = False  # Whether it is another run's, which this one branches from: see `branch.py`.
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = True) -> Self:

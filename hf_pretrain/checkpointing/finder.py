@@ -7,11 +7,14 @@ from ..distributed.collectives import on_all, on_main, rank
 from ..distributed.disks import Disks
 from ..errors import InputError
 from ..remote.paths import is_hub_repo, is_url
+from .branch import local_parent
 from .checkpoint import Checkpoint
 from .manifest import DamagedCheckpoint, step_of
 from .remote.restore import Restorer
 from .remote.stored import RemoteRun
 from .resume import choose_checkpoint, newest_checkpoint, not_valid
+
+PARENT = ".parent"
 
 
 @dataclasses.dataclass
@@ -44,6 +47,16 @@ class CheckpointFinder:
         except DamagedCheckpoint as damage:
             raise not_valid(wanted, damage) from None
         return self._on_every_disk(on_main(lambda: choose_checkpoint(self.folder, wanted, token)))
+
+    def parent(self, wanted: str, token: str | None) -> Checkpoint:
+        """A checkpoint of another run, or the newest in its folder. A download goes into the folder `PARENT`."""
+        other, folder = CheckpointFinder(self.folder / PARENT, self.disks, None), Path(wanted).expanduser()
+        if not is_url(wanted):
+            return other._on_every_disk(on_main(lambda: local_parent(folder)))  # type: ignore[return-value]
+        on_all(lambda: other.folder.mkdir(exist_ok=True))
+        found, self._used = other.choose(wanted, token), other._used
+        assert found is not None
+        return found
 
     def complete(self, checkpoint: Checkpoint, rows: list[int]) -> None:
         """As `Restorer.complete`."""

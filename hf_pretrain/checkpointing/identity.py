@@ -44,19 +44,20 @@ def stock_optimizer_name(args: TrainingArguments) -> str:
 def check_same_training(checkpoint: Checkpoint, model: torch.nn.Module, identity: dict[str, str]) -> None:
     """Refuse a checkpoint of another architecture, optimizer or kind of loop."""
     path = checkpoint.path
-    if changes := _config_changes(path, model):
+    if changes := _config_changes(path, model, checkpoint.is_parent):
         raise InputError(f"{path} has another model: {'; '.join(changes)}. {_ADVICE}")
     for name, stored in checkpoint.identity.items():
         if stored != identity[name]:
             raise InputError(f"{path} has another {name}: {stored}, where this run has {identity[name]}. {_ADVICE}")
 
 
-def _config_changes(checkpoint: Path, model: torch.nn.Module) -> list[str]:
+def _config_changes(checkpoint: Path, model: torch.nn.Module, is_parent: bool) -> list[str]:
     """Shapes do not show everything: 2 heads and 4 heads have the same weights."""
     config, path = config_of(model), checkpoint / "config.json"
     if config is None or not path.exists():
         return []
-    return config_differences(read_json(path), json.loads(config.to_json_string(use_diff=False)))
+    changes = config_differences(read_json(path), json.loads(config.to_json_string(use_diff=False)))
+    return [change for change in changes if not (is_parent and "rope_parameters" in change)]
 
 
 def config_differences(stored: Json, current: Json, prefix: str = "") -> list[str]:

@@ -54,6 +54,8 @@ class CheckpointMetadata:
     origin: Origin | None = None
     corpora: Json = dataclasses.field(default_factory=dict)  # Their names, held-out splits and measured overlap.
     baseline: Json = dataclasses.field(default_factory=dict)  # The starting model's results: see `runner/baseline.py`.
+    parent: Json = dataclasses.field(default_factory=dict)  # For a branch: the `run` and the `step` that it began at.
+    short_length: int | None = None  # The model's context before it was first made longer.
     switches: Switches = Switches()
 
     @classmethod

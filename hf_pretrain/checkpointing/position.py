@@ -3,13 +3,10 @@
 import json
 import logging
 import math
-from fractions import Fraction
 
 import torch
 
 from ..compat.columns import ModelColumnsOnly
-from ..data.sampling.mixture import Mixture
-from ..data.sampling.stages import Segment
 from ..data.sampling.stream import SampleStream
 from ..distributed.collectives import rank
 from ..errors import InputError
@@ -17,6 +14,7 @@ from ..interfaces import HasNoiseSettings, Json
 from ..metrics.step_stats import field_of
 from .checkpoint import Checkpoint
 from .metadata import StoredPosition
+from .mixture_state import MixtureState
 
 logger = logging.getLogger(__name__)
 
@@ -56,17 +54,32 @@ class DataPosition:
         """A view of the samples that are left to train on."""
         return self.mixture.stream.sliced(self.samples, max(self.max_steps - self._step, 0) * self.global_batch)
 
-    def start(self, step: int, stored: StoredPosition | None, skip_samples: int, accept_data_change: bool) -> None:
-        """Continue where the checkpoint of `step` stopped. `stored` is None if it holds no position."""
+    def start(
+        self,
+        step: int,
+        stored: StoredPosition | None,
+        skip_samples: int,
+        accept_data_change: bool,
+        branches: bool = False,
+    ) -> None:
+        """Continue where the checkpoint of `step` stopped. `stored` is None if it holds no position.
+
+        A run that `branches` from it may have other corpora, weights, rows and noise.
+        """
         self._step, self._first_batch = step, stored.first_batch if stored else self.global_batch
         self.epoch_length = epoch_length(self.mixture.stream, stored)
-        if step:
-            self._restore(stored, step, accept_data_change)
+        if stored is not None:
+            self.samples, self.tokens = stored.samples, stored.tokens
+            self.trained, self.skipped = stored.trained, stored.skipped
+        if step and not branches:
+            self._check(stored, step, accept_data_change)
+        elif stored is not None and not accept_data_change:
+            self.mixture.check_same_texts(stored.mixture)
         self._skip_to_total(skip_samples)
         end_of_run = self.samples + (self.max_steps - step) * self.global_batch
         self.mixture.stream = self.mixture.stream.staged(self._stage_position, end_of_run)
         if stored is not None:
-            self.mixture.restore(stored.mixture, stored.samples)
+            self.mixture.restore(stored.mixture, stored.samples, branches)
 
     def _stage_position(self, point: float, unit: str) -> int:
         """The sample at which a stage starts or ends. A `point` up to 1 is a fraction of the run."""
@@ -114,7 +127,7 @@ class DataPosition:
             counts_unused_corpora=self.epoch_length != self.mixture.stream.epoch_length,
         )._asdict()
 
-    def _restore(self, stored: StoredPosition | None, step: int, accept_data_change: bool) -> None:
+    def _check(self, stored: StoredPosition | None, step: int, accept_data_change: bool) -> None:
         if stored is None:
             self.samples = self.trained = step * self.global_batch
             _warn(
@@ -123,8 +136,6 @@ class DataPosition:
             )
             return
         self._check_fingerprint(stored.fingerprint, accept_data_change)
-        self.samples, self.tokens = stored.samples, stored.tokens
-        self.trained, self.skipped = stored.trained, stored.skipped
         if stored.global_batch != self.global_batch:
             left, before = max(self.max_steps - step, 0), max(stored.max_steps - step, 0)
             _warn(
@@ -163,86 +174,3 @@ class DataPosition:
 def _warn(message: str) -> None:
     if rank() == 0:
         logger.warning(message)
-
-
-class MixtureState:
-    """The corpora that a run has had, and the mixtures that it has used.
-
-    A corpus is known by its fingerprint, not by its place in the list. It keeps the number that seeds its order.
-    """
-
-    def __init__(self, stream: SampleStream) -> None:
-        self.stream = stream
-        self.history: list[Json] = []  # For each mixture so far, its first step, and its shares by corpus name.
-        self.fingerprints = stream.dataset_fingerprints()
-        self._absent: list[Json] = []  # Corpora that the run has had, and may get back.
-        self._segment_start: int | None = None
-
-    def restore(self, stored: Json, samples: int) -> None:
-        """Replace `stream` by a view that continues from the `stored` state, at position `samples`."""
-        corpora, self.history = stored["corpora"], list(stored["history"])
-        active = [corpus for corpus in corpora if "share" in corpus]
-        mixture = Mixture([Fraction(corpus["share"]) for corpus in active])
-        segment = Segment(stored["start"], mixture, tuple(corpus["before"] for corpus in active))
-        given = {corpus["order"]: corpus["before"] for corpus in corpora}
-        given |= {corpus["order"]: count for corpus, count in zip(active, segment.counts(samples), strict=True)}
-
-        orders = self._match(corpora, active)
-        self._absent = [
-            {key: corpus[key] for key in ("fingerprint", "order", "era") if key in corpus}
-            | {"before": given[corpus["order"]]}
-            for corpus in corpora
-            if corpus["order"] not in orders
-        ]
-        new = [name for name, order in zip(self.stream.names, orders, strict=True) if order not in given]
-        if new and rank() == 0 and any(corpus["order"] not in orders for corpus in active):
-            logger.warning(
-                "A corpus has gone, and these start from their beginning: %s. If they hold its text, that is trained "
-                "on again, and their held-out part may have been trained on.",
-                ", ".join(new),
-            )
-        self._segment_start = segment.start
-        if orders != [corpus["order"] for corpus in active]:
-            segment = Segment(samples, self.stream.mixture_at(samples), tuple(given.get(one, 0) for one in orders))
-        self.stream = self.stream.resumed(samples, segment, orders)
-        memos = {corpus["order"]: corpus["era"] for corpus in corpora if "era" in corpus}
-        for number, dataset, rows in self.stream.streamed(samples):
-            if orders[number] in memos:
-                dataset.remember(memos[orders[number]], rows)
-
-    def note_step(self, step: int, sample: int) -> bool:
-        """Add the mixture of this step to `history` if it is a new one. Returns whether the mixture has changed."""
-        segment = self.stream.schedule.segment_at(sample)
-        changed = self._segment_start not in (None, segment.start)
-        if changed or not self.history:
-            shares = dict(zip(self.stream.names, map(float, segment.mixture.shares), strict=True))
-            self.history.append({"step": step if changed else 1, "shares": shares})
-        self._segment_start = segment.start
-        return changed
-
-    def state(self, samples: int) -> Json:
-        segment = self.stream.schedule.segment_at(max(samples - 1, 0))
-        shares = zip(self.stream.order_numbers, segment.mixture.shares, segment.before, strict=True)
-        active = [
-            {"name": name, "fingerprint": fingerprint, "order": order, "share": str(share), "before": before}
-            for name, fingerprint, (order, share, before) in zip(
-                self.stream.names, self.fingerprints, shares, strict=True
-            )
-        ]
-        for number, dataset, rows in self.stream.streamed(samples):
-            active[number]["era"] = dataset.memo(rows)
-        return {"start": segment.start, "corpora": active + self._absent, "history": self.history}
-
-    def _match(self, corpora: list[Json], active: list[Json]) -> list[int]:
-        """The order number of each dataset of the stream. One that the run has never had gets a new number."""
-        free = list(corpora)
-        found: list[Json | None] = []
-        for fingerprint in self.fingerprints:
-            found.append(next((corpus for corpus in free if corpus["fingerprint"] == fingerprint), None))
-            free = [corpus for corpus in free if corpus is not found[-1]]
-        if len(found) == len(active):  # A corpus that was edited, or cut into other windows, keeps its place.
-            for number, (old, name) in enumerate(zip(active, self.stream.names, strict=True)):
-                if found[number] is None and old in free and old.get("name", name) == name:
-                    found[number] = old
-        fresh = iter(range(len(corpora), len(corpora) + len(found)))
-        return [next(fresh) if corpus is None else corpus["order"] for corpus in found]

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import fsdp2_prepare_model
 
@@ -24,6 +25,12 @@ def apply_fsdp2(model: torch.nn.Module, accelerator: Accelerator) -> None:
         _tied_weights_in_root(model),
     ):
         fsdp2_prepare_model(accelerator, model)
+
+
+def take_context_group(accelerator: Accelerator) -> dist.ProcessGroup:
+    """The ranks that share this one's rows. From now on `prepare` leaves out Accelerate's own way to split them."""
+    accelerator._prepare_cp = lambda *objects: objects
+    return accelerator.torch_device_mesh["cp"].get_group()
 
 
 @contextlib.contextmanager

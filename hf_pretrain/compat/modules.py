@@ -1,6 +1,8 @@
 """What PyTorch and transformers record about a module or a tensor, and do not make public, or have renamed."""
 
 import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives
 from transformers import PreTrainedConfig, Trainer, TrainingArguments
 
 
@@ -49,6 +51,13 @@ def varlen_causal_attention(
     """PyTorch's FlashAttention on sequences that lie end to end. Its public `varlen_attn` has no dropout."""
     kernel = torch.ops.aten._flash_attention_forward
     return kernel(query, key, value, offsets, offsets, longest, longest, dropout, True, False, scale=scale)[0]
+
+
+def all_to_all(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Send `parts[i]` to rank i. This form has a gradient, and compiles."""
+    return _functional_collectives.wait_tensor(
+        _functional_collectives.all_to_all_single_autograd(parts, None, None, group)
+    )
 
 
 def checkpoint_activations(model: torch.nn.Module, args: TrainingArguments) -> None:

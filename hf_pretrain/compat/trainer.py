@@ -1,6 +1,7 @@
 """The stock Trainer, with the private steps that `PretrainTrainer` changes turned into methods to override."""
 
 import abc
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -92,6 +93,12 @@ class ExtensibleTrainer(Trainer, abc.ABC):
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         stock: Callable[..., Any] = super()._prepare_inputs
         return self.move_to_device(inputs, stock)  # type: ignore[return-value]
+
+    def _prepare_context_parallel_inputs(
+        self, model: torch.nn.Module, inputs: dict[str, Any]
+    ) -> tuple[Callable[[], contextlib.AbstractContextManager[None]], dict[str, Any]]:
+        """The loss splits the rows itself."""
+        return contextlib.nullcontext, inputs
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self.log_evaluate_save(functools.partial(super()._maybe_log_save_evaluate, *args, **kwargs))

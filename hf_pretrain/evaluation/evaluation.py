@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 
 from ..data.held_out.rows import HeldOutStream
 from ..data.sampling.stream import SampleStream
@@ -11,7 +12,8 @@ from ..device_batch import DeviceBatch
 from ..distributed.topology import Topology
 from ..interfaces import Batch, CollateFn
 from ..loss.computer import LossComputer
-from ..loss.cross_entropy import Score
+from ..loss.cross_entropy import Score, shifted
+from ..modeling.context_parallel import own_part
 from ..noise.padding import IGNORE_INDEX
 
 # Every rank calls each evaluator in turn. Its keys are logged with the prefix `eval_`.
@@ -68,7 +70,9 @@ class Evaluation:
                 others = [(index + len(stream) // 2) % len(stream) for index in indices or [0]]
                 other = self.collator(stream.__getitems__(others))
                 batch |= {name: other[name] for name in ("input_ids", "attention_mask") if name in other}
-            yield batch, self.loss_computer(self.model, DeviceBatch.from_host(batch, self.device))
+            score = self.loss_computer(self.model, DeviceBatch.from_host(batch, self.device))
+            group = self.loss_computer.context_group
+            yield (batch, score) if group is None else _joined(batch, score, group)
 
     def _batches(self, stream: SampleStream) -> Iterator[list[int]]:
         """Rows of similar length go together. All ranks get equally many batches, so the last may be empty."""
@@ -78,3 +82,17 @@ class Evaluation:
             ordered = [index for _, index in sorted(zip(stream.lengths(indices), indices, strict=True))]
             for at in range(own, len(ordered) + own, turn):
                 yield ordered[at : at + self.batch_size]
+
+
+def _joined(batch: Batch, score: Score, group: dist.ProcessGroup) -> tuple[Batch, Score]:
+    """Of rows that were split, the group's first rank gets the whole score. The others get a batch with no labels."""
+    assert score.losses is not None
+    labels = shifted(batch["labels"]).to(score.labels.device)
+    is_own = own_part(labels, group, IGNORE_INDEX) != IGNORE_INDEX
+    whole = labels.new_zeros(2, group.size(), *is_own.shape, dtype=torch.float32)  # It holds ids up to 16 million.
+    whole[:, group.rank()][:, is_own] = torch.stack([score.predictions.float(), score.losses])
+    dist.all_reduce(whole, group=group)
+    if group.rank():
+        batch, labels = {**batch, "labels": torch.full_like(batch["labels"], IGNORE_INDEX)}, labels.fill_(IGNORE_INDEX)
+    predictions, losses = whole.transpose(1, 2).flatten(2)[..., : labels.shape[1]][:, labels != IGNORE_INDEX]
+    return batch, Score(losses.sum(), labels[labels != IGNORE_INDEX], predictions.long(), losses)

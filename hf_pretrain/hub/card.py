@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from ..interfaces import HasNoiseSettings, Json
 from ..metrics.curves import corpus_names, draw
 from ..metrics.history import read_history
-from ..metrics.results import pooled_results, regressions, results_before, results_table
+from ..metrics.results import pooled_results, positions_table, regressions, results_before, results_table, tasks_table
 from ..storage import atomic, digest, read_json, write_json
 from ..text.display import printable
 
@@ -106,6 +106,8 @@ def write_card(
     facts = {
         "Data": ", ".join([*data[:20], *[f"and {len(data) - 20} more"] * (len(data) > 20)]),
         "Started from": origin and origin.name,
+        "Branched from": "{run}, at step {step:,}".format(**parent) if (parent := saved.metadata.parent) else None,
+        "Context extended from": saved.metadata.short_length and f"{saved.metadata.short_length:,} tokens",
         "Added tokens": _added_tokens(folder, range(*origin.added_ids)) if origin and origin.added_ids else None,
         "Steps": saved.step or None,
         "Tokens seen": position and position.tokens,
@@ -121,6 +123,10 @@ def write_card(
     if corpus_names(results):
         lines += _markdown(results_table(before, results))
         lines += [_BEFORE if before else _NO_BEFORE, ""] if origin and origin.name else []
+    if rows := positions_table(results):
+        lines += ["## Loss by position", "", *_markdown(rows)]
+    if rows := tasks_table(before, results):
+        lines += ["## Benchmarks", "", "Scored by lm-eval, with standard errors.", "", *_markdown(rows)]
     overlap = saved.metadata.corpora.get("overlap", {})
     shares = {name: "unknown" if share is None else f"{share:.1%}" for name, share in overlap.items()}
     searched = "a sample of the training data" if "eras" in saved.metadata.corpora else "the training data"

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from ..device_batch import DeviceBatch, on_host
 from ..distributed.collectives import gather
 from ..interfaces import Batch
+from ..modeling.context_parallel import own_part, split_inputs
 from ..modeling.facts import class_name, config_of, is_causal, output_head, router_coefficient, without_adapters
 from ..modeling.inputs import model_inputs
 from ..modeling.probing import probing
 from ..modeling.tensors import reshard
+from ..noise.padding import IGNORE_INDEX
 from .cross_entropy import Score, Targets, score_hidden, score_logits, shifted
 from .head_probe import HeadTransform, measure_head, probe_batch
 
@@ -36,6 +39,7 @@ class LossComputer:
     Attributes:
         fuses: Whether training may compile the fused loss.
         keeps_padding_mask: As for `model_inputs`.
+        context_group: The ranks that all get the same batch. Each then scores its own part of every row.
     """
 
     def __init__(self, model: torch.nn.Module, chunked: bool = True, collator: object = None) -> None:
@@ -47,14 +51,20 @@ class LossComputer:
         self._head = self._linear_head if class_name(self._base) in KNOWN_MODELS else None
         self._transform = HeadTransform(cap=getattr(config_of(self._base), "final_logit_softcapping", None))
         self.fuses, self.keeps_padding_mask = True, False
+        self.context_group: dist.ProcessGroup | None = None
         self._attached = False
         self._targets: Targets | None = None
         self._score: Score | None = None
 
     def __call__(self, wrapper: torch.nn.Module, batch: Batch) -> Score:
-        inputs = model_inputs(self._base, wrapper, batch, causal=self.causal, keep_padding_mask=self.keeps_padding_mask)
-        labels = on_host(batch, "labels")
-        targets = Targets.from_host(shifted(labels) if self.causal else labels, batch["labels"].device)
+        labels = shifted(on_host(batch, "labels")) if self.causal else on_host(batch, "labels")
+        if (group := self.context_group) is None:
+            inputs = model_inputs(
+                self._base, wrapper, batch, causal=self.causal, keep_padding_mask=self.keeps_padding_mask
+            )
+        else:
+            inputs, labels = split_inputs(batch, group), own_part(labels, group, IGNORE_INDEX)
+        targets = Targets.from_host(labels, batch["labels"].device)
         balances = self.router_coefficient and self.model.training
         if balances:
             inputs["output_router_logits"] = True

@@ -20,11 +20,12 @@ CHUNK_ELEMENTS = {"cpu": 1 << 23, "other": 1 << 27}
 
 
 class Score(NamedTuple):
-    """`labels` and `predictions` hold the label positions only, row after row."""
+    """`labels`, `predictions` and `losses` hold the label positions only, row after row."""
 
     loss: torch.Tensor
     labels: torch.Tensor
     predictions: torch.Tensor
+    losses: torch.Tensor | None = None  # Only without gradients, as in an evaluation.
     router_loss: torch.Tensor | None = None  # Times the number of labels. `loss` includes it, with its coefficient.
 
     @property
@@ -97,7 +98,8 @@ def _router_term(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor | float:
 
 def score_logits(logits: torch.Tensor, targets: Targets) -> Score:
     logits, labels = targets.select(logits).float(), targets.labels.to(logits.device)
-    return Score(F.cross_entropy(logits, labels, reduction="sum"), labels, logits.argmax(-1))
+    losses = None if torch.is_grad_enabled() else F.cross_entropy(logits, labels, reduction="none")
+    return Score(F.cross_entropy(logits, labels, reduction="sum"), labels, logits.argmax(-1), losses)
 
 
 def score_hidden(
@@ -110,8 +112,9 @@ def score_hidden(
 ) -> Score:
     """The same as `score_logits` on `cap * tanh((hidden @ weight.T + bias) / cap)`, which it never builds."""
     hidden, labels = targets.select(hidden), targets.labels.to(hidden.device)
-    loss, predictions = _ChunkedLoss.apply(hidden, weight, bias, labels, cap, torch.is_grad_enabled(), fuse)
-    return Score(loss, labels, predictions)
+    losses = None if torch.is_grad_enabled() else hidden.new_empty(len(labels), dtype=torch.float32)
+    loss, predictions = _ChunkedLoss.apply(hidden, weight, bias, labels, cap, losses, fuse)
+    return Score(loss, labels, predictions, losses)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -123,12 +126,20 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Any, weight: Any, bias: Any, labels: Any, cap: float | None, training: bool, fuse: bool
+        ctx: Any,
+        hidden: Any,
+        weight: Any,
+        bias: Any,
+        labels: Any,
+        cap: float | None,
+        losses: torch.Tensor | None,
+        fuse: bool,
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Given `losses`, it fills them with that of each label, and works out no gradients."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         exact = torch.promote_types(dtype, torch.float32)
-        needed = [training and flag for flag in ctx.needs_input_grad[:3]]
+        needed = [losses is None and flag for flag in ctx.needs_input_grad[:3]]
         grads = [
             torch.zeros_like(x, dtype=exact) if flag else None
             for x, flag in zip((hidden, weight, bias), needed, strict=True)
@@ -146,6 +157,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
                 part, predictions[chunk], error = score_chunk(logits, bias, labels[chunk], cap)
                 loss += part.sum()
+                if losses is not None:
+                    losses[chunk] = part
                 if error is not None:
                     _accumulate(grads, chunk, error, x, matrix)
         ctx.save_for_backward(*grads)

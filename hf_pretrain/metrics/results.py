@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..interfaces import Json
-from .curves import corpus_names
+from .curves import by_position, corpus_names, task_keys
 from .history import History
 
 _METRICS = {
@@ -35,6 +35,26 @@ def results_table(before: Mapping[str, float], results: Mapping[str, float]) -> 
     return rows
 
 
+def tasks_table(before: Mapping[str, float], results: Mapping[str, float]) -> list[list[str]]:
+    """A header, and a row for each benchmark score. Empty if there is none."""
+    sides = {"Before": before, "After": results} if task_keys(before) else {"Score": results}
+    rows = [
+        [key.removeprefix("eval_task_"), *(score_of(side, key) for side in sides.values())]
+        for key in task_keys(results)
+    ]
+    return rows and [["Benchmark", *sides], *rows]
+
+
+def score_of(line: Mapping[str, float], key: str) -> str:
+    error = line.get(f"{key}_stderr")
+    return f"{line[key]:.4f}" + ("" if error is None else f" ± {error:.4f}") if key in line else "-"
+
+
+def positions_table(results: Mapping[str, float]) -> list[list[str]]:
+    rows = [[f"{first:,} to {end - 1:,}", f"{loss:.4f}"] for (first, end), loss in by_position(results).items()]
+    return rows and [["Position", "Loss"], *rows]
+
+
 def regressions(before: Mapping[str, float], results: Mapping[str, float]) -> list[str]:
     """A sentence for each corpus on which training has made the model worse."""
     metric, unit = ("bits_per_byte", "bits per byte") if "eval_bits_per_byte" in results else ("loss", "nats a token")
@@ -64,7 +84,9 @@ def as_columns(rows: list[list[str]]) -> str:
 
 
 def pooled_results(line: Mapping[str, float]) -> dict[str, float]:
-    """An evaluation's results, without its timings and those of single corpora."""
+    """An evaluation's results, without its timings and those of single corpora, positions and benchmarks."""
     own = {f"eval_{name}_{metric}" for name in corpus_names(line) for metric in _METRICS}
+    own |= {key + ending for key in task_keys(line) for ending in ("", "_stderr")}
+    own |= {f"eval_loss_position_{first}_{end}" for first, end in by_position(line)}
     names = (name for name in line if name.startswith("eval_") and not name.endswith(("runtime", "per_second")))
     return {name: line[name] for name in names if name not in own}

@@ -61,8 +61,9 @@ def read_totals(totals: Sequence[torch.Tensor]) -> list[StepTotals]:
 class StepStats:
     """Adds up the micro-batches of the running step, on the device."""
 
-    def __init__(self, device: torch.device, causal: bool) -> None:
-        self.device, self.causal = device, causal
+    def __init__(self, device: torch.device, causal: bool, counts_rows: bool = True) -> None:
+        """Of the ranks that split the same rows, only one `counts_rows`."""
+        self.device, self.causal, self._counts_rows = device, causal, counts_rows
         self.data_seconds = 0.0  # Spent waiting for batches, since it was last taken.
         self._dtype = torch.float32 if device.type == "mps" else torch.float64
         self._sums, self._last, self._last_step = self._zeros(), self._zeros(), -1
@@ -71,7 +72,7 @@ class StepStats:
         """`loss` is scaled as for `backward`: summed over micro-batches and averaged over ranks, it is the step's."""
         if isinstance(batch, DeviceBatch) and batch.is_unchanged("labels"):
             batch = batch.host
-        counts = to_device(count_batch(batch, self.causal), self.device)
+        counts = to_device(count_batch(batch, self.causal) * self._counts_rows, self.device)
         self._sums[: len(counts)] += counts
         field_of(self._sums, "correct").add_(torch.nan if correct is None else correct)
         field_of(self._sums, "loss").add_(loss.detach() / world_size())

@@ -2,15 +2,19 @@
 
 transformers hands a 4D mask to its attention function without reading it. So an int32 "mask" can carry something else:
 nothing, for plain causal attention, or the offsets of the documents. `install` wraps the "sdpa" function to read these.
+It also serves rows that are split over the ranks of a `context_group`, which the model hands on like any keyword.
 """
 
 import functools
+import math
+import types
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..compat.modules import varlen_causal_attention
+from ..compat.modules import all_to_all, varlen_causal_attention
 
 Attention = Callable[..., tuple[torch.Tensor, None]]
 
@@ -39,9 +43,29 @@ def _dense_mask(offsets: torch.Tensor, rows: int, width: int) -> torch.Tensor:
     return (documents[..., None] == documents[:, :, None]) & (places[:width, None] >= places[:width])
 
 
+def _whole_rows(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, group: dist.ProcessGroup
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """From all heads of some tokens to some heads of all tokens. Key heads are repeated until they divide."""
+    ranks = group.size()
+    if (copies := ranks // math.gcd(key.shape[1], ranks)) > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    # Each is (rank, row, token, head, channel). One exchange serves all three.
+    parts = [part.to(value.dtype).unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4) for part in (query, key, value)]
+    whole = all_to_all(torch.cat(parts, 3), group).transpose(0, 1).flatten(1, 2).transpose(1, 2)
+    query, key, value = whole.split([part.shape[3] for part in parts], 1)
+    return query, key, value
+
+
+def _whole_heads(output: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """The way back, for an output of (row, token, head, channel)."""
+    parts = output.unflatten(1, (group.size(), -1)).transpose(0, 1).contiguous()
+    return all_to_all(parts, group).permute(1, 2, 0, 3, 4).flatten(2, 3)
+
+
 def _attention(
     stock: Attention,
-    module: torch.nn.Module | None,
+    module: object,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -49,8 +73,14 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    context_group: dist.ProcessGroup | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
+    if context_group is not None:
+        query, key, value = _whole_rows(query, key, value, context_group)
+        module = types.SimpleNamespace(num_key_value_groups=query.shape[1] // key.shape[1])
+        output = _attention(stock, module, query, key, value, attention_mask, dropout, scaling, True, None, **others)[0]
+        return _whole_heads(output, context_group), None
     dtype = torch.get_autocast_dtype("cuda") if query.is_cuda and torch.is_autocast_enabled("cuda") else query.dtype
     has_flash = query.is_cuda and dtype.itemsize == 2 and torch.cuda.get_device_capability(query.device)[0] >= 8
     rows, heads, width, size = query.shape

@@ -32,7 +32,7 @@ def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
         target: object = config
         for parent in parents:
             target = target.get(parent) if isinstance(target, dict) else getattr(target, parent, None)
-        rope = _rope_parameters(target) if name in ("rope_scaling", "rope_theta", "rope_parameters") else None
+        rope = rope_parameters(target) if name in ("rope_scaling", "rope_theta", "rope_parameters") else None
         if not equals or not (isinstance(target, dict) or hasattr(target, name) or rope):
             raise InputError(f"--config_overrides has {entry!r}, and the config has no such field. Give name=value,...")
         try:
@@ -53,18 +53,32 @@ def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
         setattr(target, name, float(value) if isinstance(current, float) and value is not None else value)
     try:
         for part in (config, *sub_configs(config)) if overrides else ():
-            if "rope" in str(overrides) and _rope_parameters(part) and hasattr(part, "rope_parameters"):
+            if "rope" in str(overrides) and rope_parameters(part) and hasattr(part, "rope_parameters"):
                 part.standardize_rope_params()
             part.validate()
     except (KeyError, TypeError) as error:
         raise InputError(f"--config_overrides gives a config that is not valid: {error}") from error
 
 
-def _rope_parameters(config: object) -> Json | None:
+def rope_parameters(config: object) -> Json | None:
     """Where layers differ, as in Gemma 3, it is those with full attention that see a longer context."""
     text = config.get_text_config() if isinstance(config, PreTrainedConfig) else None
     parameters = getattr(text, "rope_parameters", None)
     return parameters and parameters.get("full_attention", parameters)
+
+
+def stretch_rope(config: PreTrainedConfig, ratio: float) -> None:
+    """For a context that is `ratio` times as long. The slowest rotation turns as far in it as it did in the old one.
+
+    A model that scales its RoPE already gets a larger factor. Any other gets a larger base ("NTK-aware" scaling).
+    """
+    rope = rope_parameters(config) or {}
+    if rope["rope_type"] in ("linear", "yarn", "llama3") and rope.get("factor"):
+        rope["factor"] *= ratio
+        return
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    channels = int(head * rope.get("partial_rotary_factor", 1))
+    rope["rope_theta"] = float(round(rope["rope_theta"] * ratio ** (channels / max(channels - 2, 1))))
 
 
 def _change_rope(rope: Json, name: str, value: object) -> None:

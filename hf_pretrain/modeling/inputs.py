@@ -89,6 +89,11 @@ def _needs_no_mask(config: PreTrainedConfig, batch: Batch, compiled: bool) -> bo
         return True
     if config.model_type == "gpt2" and config.pad_token_id is not None and not compiled:
         return False  # It would wait all the same, to look for pad tokens, and then warn of them.
+    return pads_last(batch)
+
+
+def pads_last(batch: Batch) -> bool:
+    """Whether no label comes after any padding."""
     padding = on_host(batch, "attention_mask")[:, :-1] == 0
     predicts = on_host(batch, "labels")[:, 1:] != IGNORE_INDEX
     return not bool(((padding.cumsum(1) > 0) & predicts).any())
@@ -124,14 +129,25 @@ def _packed_arguments(model: torch.nn.Module, config: PreTrainedConfig, batch: B
     if batch["position_ids"].ndim != 2:
         return {}
     ids, is_flash = batch["input_ids"], "flash" in attention_implementation(config)
-    rows, width = ids.shape
+    width = ids.shape[1]
     if not is_flash and (compiled or not _is_plain_sdpa(model, config, width)):
         return {}
-    starts = F.pad(on_host(batch, "position_ids").expand_as(ids).diff() != 1, (1, 0), value=True)
-    if not is_flash and not starts[:, 1:].any():
-        return _plain_causal_arguments(model, config, batch)
-    offsets = to_device(F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int(), ids.device)
-    if is_flash:  # Left to itself, it finds the edges only in a batch of one row.
-        # An upper bound will do for the longest document, and this one changes only with the batch's shape.
-        return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": width, "max_length_k": width}
-    return {"attention_mask": attention.documents_mask(offsets, rows, width)}
+    positions = on_host(batch, "position_ids").expand_as(ids)
+    if not is_flash:
+        return {"attention_mask": isolating_mask(positions, ids.device)}
+    offsets = to_device(_document_offsets(positions), ids.device)  # By itself it finds them only in a single row.
+    # An upper bound will do for the longest document, and this one changes only with the batch's shape.
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": width, "max_length_k": width}
+
+
+def isolating_mask(positions: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """For the function that `attention` wraps. `positions` are on the host, and restart at each document."""
+    offsets, (rows, width) = _document_offsets(positions), positions.shape
+    if len(offsets) == rows + 1:
+        return attention.causal_mask(device)
+    return attention.documents_mask(to_device(offsets, device), rows, width)
+
+
+def _document_offsets(positions: torch.Tensor) -> torch.Tensor:
+    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    return F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()

@@ -1,6 +1,6 @@
 """The "before" of a run from trained weights: the published model, with its own tokenizer, on the held-out text.
 
-Usually that is the evaluation at step 0. But new tokens, 4 bits or a changed config make the model worse before it
+Usually that is the evaluation at step 0. But new tokens, 4 bits or another config make the model worse before it
 trains, which would flatter the run. Then the published model is loaded once more, and measured apart.
 
 A checkpoint's `baseline` has `rows`, a digest of the held-out rows, and `results` if they were measured apart.
@@ -9,6 +9,7 @@ A checkpoint's `baseline` has `rows`, a digest of the held-out rows, and `result
 import gc
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import cast
 
@@ -17,16 +18,19 @@ from accelerate import cpu_offload
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..checkpointing.metadata import CheckpointMetadata
 from ..checkpointing.pretrained import load_config, load_pretrained
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..compat.deepspeed import without_zero3_init
 from ..data.held_out.rows import HeldOutStream
 from ..data.sampling.stream import SampleStream
+from ..distributed.collectives import rank, world_size
 from ..distributed.topology import Topology
 from ..errors import InputError
 from ..evaluation.evaluation import Evaluation
 from ..evaluation.held_out_loss import held_out_loss
+from ..evaluation.tasks import Tasks
 from ..interfaces import CollateFn, Json
 from ..loss.computer import LossComputer
 from ..metrics.results import as_columns, results_table
@@ -45,13 +49,21 @@ _USABLE = 0.7  # Of a GPU's free memory.
 _OFFLOADED_ROWS = 4  # So many times the rows share each copy of a block to the GPU.
 
 
-def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: CollateFn, held_out: SampleStream) -> Json:
-    """`grew` says that the run has added tokens. Every rank must call this."""
+def find_baseline(
+    builder: ModelBuilder,
+    metadata: CheckpointMetadata,
+    collator: CollateFn,
+    held_out: SampleStream,
+    tasks: Tasks | None,
+) -> Json:
+    """Every rank must call this."""
+    stored, grew = metadata.baseline, bool(metadata.origin and metadata.origin.added_ids)
     args, parts = builder.args, held_out.parts if isinstance(held_out, HeldOutStream) else {"": held_out}
     rows = digest({name: [len(part), part.fingerprint()] for name, part in parts.items()}, _pooled(held_out))
     if stored.get("rows") == rows:
         return stored
-    is_changed = isinstance(collator, Collator) and (args.load_in_4bit or args.config_overrides or stored)
+    changes = args.load_in_4bit, args.config_overrides, metadata.short_length, stored
+    is_changed = isinstance(collator, Collator) and any(changes)
     if not (grew or is_changed):
         return {"rows": rows}
     own = builder.own_tokenizer() if grew else builder.tokenizer
@@ -62,7 +74,7 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
     devices = [args.device] if args.device.type == "cuda" else []
     with torch.random.fork_rng(devices):
         try:
-            results = _measure(builder, own, collator, held_out)
+            results = _measure(builder, own, collator, held_out, tasks)
         except InputError as error:  # Without the run's --config_overrides, it may not suit the recipe.
             logger.info("The results will have no 'before', since the published model cannot be scored: %s", error)
             results = {}
@@ -70,12 +82,17 @@ def find_baseline(builder: ModelBuilder, stored: Json, grew: bool, collator: Col
     torch.cuda.empty_cache()
     if results := {f"eval_{name}": value for name, value in results.items()}:
         logger.info("The published model, with its own tokenizer:\n%s", as_columns(results_table({}, results)))
-    kept = {name: value for name, value in results.items() if not grew or name.endswith("bits_per_byte")}
+    comparable = re.compile("eval_task_.*|.*bits_per_byte" if grew else ".*")
+    kept = {name: value for name, value in results.items() if comparable.fullmatch(name)}
     return {"rows": rows, "results": kept}
 
 
 def _measure(
-    builder: ModelBuilder, own: PreTrainedTokenizerBase, collator: CollateFn, held_out: SampleStream
+    builder: ModelBuilder,
+    own: PreTrainedTokenizerBase,
+    collator: CollateFn,
+    held_out: SampleStream,
+    tasks: Tasks | None,
 ) -> dict[str, float]:
     args, model = builder.args, _published(builder)
     batch = args.eval_batch_size * (_OFFLOADED_ROWS if _place(model, args) else 1)
@@ -95,8 +112,10 @@ def _measure(
     with torch.autocast(args.device.type, builder.compute_dtype, enabled=builder.compute_dtype != torch.float32):
         check_causality(model, collator, args.device, is_resumed=False)
         computer.check_head(args.device)
-        where = Topology.of(args), args.device, batch
-        return Evaluation(computer, collator, held_out, *where, lambda: None, lambda: None).run([held_out_loss])
+        where = Topology("ddp", rank(), world_size()), args.device, batch  # Each rank has the whole of this model.
+        return Evaluation(computer, collator, held_out, *where, lambda: None, lambda: None).run(
+            [held_out_loss, *filter(None, [tasks])]
+        )
 
 
 def _published(builder: ModelBuilder) -> PreTrainedModel:

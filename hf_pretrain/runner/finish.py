@@ -11,7 +11,7 @@ from ..distributed.collectives import on_main, rank
 from ..interfaces import tokenizer_of
 from ..metrics.curves import corpus_names, draw
 from ..metrics.history import read_history
-from ..metrics.results import as_columns, regressions, results_before, results_table
+from ..metrics.results import as_columns, regressions, results_before, results_table, tasks_table
 from ..modeling.lora import has_adapter, merged_copy
 from ..modeling.tensors import full_state_dict
 from ..storage import explain_write_errors
@@ -79,8 +79,10 @@ def finish(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[str
         return
     with explain_write_errors(folder):
         run.write_card([name for own in files for name in own], results)
+    before = results_before(run.metadata.baseline, read_history(folder), results)
+    if rows := tasks_table(before, results):
+        logger.info("On the benchmarks:\n%s", as_columns(rows))
     if args.model_name_or_path or len(corpus_names(results)) > 1:
-        before = results_before(run.metadata.baseline, read_history(folder), results)
         logger.info("On held-out text:\n%s", as_columns(results_table(before, results)))
         for sentence in regressions(before, results):
             logger.warning(sentence)

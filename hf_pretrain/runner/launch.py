@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from ..checkpointing.branch import as_parent, check_apart, check_is_branch, local_parent
 from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.finder import PARENT
 from ..checkpointing.manifest import SETTINGS, checkpoints_in, read_manifest, read_settings, saved_at
 from ..checkpointing.remote.reading import OPTIMIZER_FILES, TENSOR_FILES, download_run
 from ..checkpointing.remote.stored import RemoteRun, readable
@@ -55,6 +58,9 @@ class Launch:
         self.remote_dir = values["remote_dir"]
         self.trains = values["do_train"] and values["max_steps"] != 0
         self.saves = self.trains and values["save_strategy"] != "no"
+        self._parent = values["branch_from"] if self.trains else None
+        if self._parent:
+            check_apart(self._parent, self.output_dir, self.remote_dir)
 
     def join_ranks(self) -> None:
         if launched_size() > 1:
@@ -84,7 +90,15 @@ class Launch:
             return newest
         checkpoint = run.finder.choose(named or True, token)
         on_main(lambda: self._check_folder(folder, checkpoint))
+        if self._parent and checkpoint is None:
+            if run.disks.is_owner:
+                stack.callback(shutil.rmtree, folder / PARENT, ignore_errors=True)
+            return self._as_parent(run.finder.parent(self._parent, token))
         return checkpoint
+
+    def _as_parent(self, checkpoint: Checkpoint | None) -> Checkpoint:
+        assert checkpoint and self._parent
+        return as_parent(checkpoint, self._parent, command_of(self._flags))
 
     def _find_for_dry_run(self, folder: Path, named: str | None, token: str | None) -> Checkpoint | None:
         """It must not write into the run's folder, or take its lease."""
@@ -98,7 +112,13 @@ class Launch:
         if named and is_url(named):
             return download_run(named, download, TENSOR_FILES, final=False)[1]
         self._check_folder(folder, checkpoint := choose_checkpoint(folder, named or True, token))
-        return checkpoint
+        if not self._parent or checkpoint:
+            return checkpoint
+        if is_hub_repo(self._parent):
+            return self._as_parent(choose_checkpoint(download, self._parent, token))
+        if is_url(self._parent):
+            return self._as_parent(download_run(self._parent, download, TENSOR_FILES, final=False)[1])
+        return self._as_parent(local_parent(Path(self._parent).expanduser()))
 
     def _newer_remote(self, folder: Path) -> str | None:
         """The run's URL, if its last checkpoint is there and not in the folder."""
@@ -115,6 +135,8 @@ class Launch:
     def _check_folder(self, folder: Path, checkpoint: Checkpoint | None) -> None:
         if checkpoint is None and any(folder.glob("*model*.safetensors")):
             raise InputError(f"{folder} holds a model, and no checkpoint to resume. Choose another --output_dir.")
+        if checkpoint and self._parent:
+            check_is_branch(checkpoint, self._parent)
         if checkpoint and not self.remote_dir and (before := read_settings(folder / SETTINGS).get("remote_dir")):
             logger.warning("This run was kept at %s. Without --remote_dir, nothing more is uploaded.", before)
 

@@ -12,10 +12,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..checkpointing.status import LOG
 from ..distributed.collectives import rank
 from ..errors import first_few
-from ..metrics.curves import PER_CORPUS, corpus_names
+from ..metrics.curves import PER_CORPUS, by_position, corpus_names, task_keys
 from ..metrics.history import HISTORY, History
 from ..metrics.meters import duration
-from ..metrics.results import pooled_results
+from ..metrics.results import pooled_results, score_of
 from ..storage import atomic, explain_write_errors
 from ..text.display import EscapingFormatter, tolerate_any_console
 from ..training.run import TrainingRun
@@ -110,6 +110,9 @@ def record(output_dir: Path, line: dict[str, float], max_steps: int) -> None:
     for name in corpora if len(corpora) > 1 else []:
         own = (f"{key} {line[f'eval_{name}_{key}']:.4f}" for key in PER_CORPUS if f"eval_{name}_{key}" in line)
         parts.append(f"\n  {name}: " + "  ".join(own))
+    if losses := by_position(line):
+        parts.append("\n  loss by position: " + "  ".join(f"<{end} {loss:.3f}" for (_, end), loss in losses.items()))
+    parts += [f"\n  {key} {score_of(line, key)}" for key in task_keys(line)]
     if parts and rank() == 0:
         logger.info("step %d/%d  %s", line["step"], max_steps, "  ".join(parts).replace("  \n", "\n"))
         with explain_write_errors(output_dir), (output_dir / HISTORY).open("a") as file:
@@ -130,6 +133,8 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     """The first lines of a run: its plan, and where it stands. `files` are those of each corpus."""
     plan, position, processes = run.plan, run.position, run.topology.data_size
     assert position is not None and run.stream is not None
+    if parent := run.metadata.parent:
+        logger.info("This run is a branch of %s, from step %d.", parent["run"], parent["step"])
     stream = position.stream
     names = list(map(first_few, files)) if len(files) == len(stream.names) else stream.names
     corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
@@ -137,7 +142,7 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     state = run.step, run.compiles_blocks, run.saves.in_background is not False
     RunEstimate(run.model, args, machine, plan, run.stream.for_statistics(), run.collator, *state).log([*corpora])
     if args.global_batch_size not in (None, plan.global_batch):
-        message = "%d rows do not divide among %d processes, so a step has %d."
+        message = "%d rows do not divide among %d data-parallel processes, so a step has %d."
         logger.warning(message, args.global_batch_size, processes, plan.global_batch)
 
     stages = [(past["step"], past["shares"]) for past in position.mixture.history]
@@ -150,7 +155,7 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     if run.step >= plan.max_steps:
         logger.info("The run finished at step %d: no step is left to train.", run.step)
     else:
-        numbers = run.step + 1, plan.max_steps, plan.global_batch, processes, "es" * (processes > 1)
+        numbers = run.step + 1, plan.max_steps, plan.global_batch, run.topology.size, "es" * (run.topology.size > 1)
         logger.info("Training steps %d to %d: %d rows a step, %d process%s.", *numbers)
 
 

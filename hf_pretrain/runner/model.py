@@ -33,6 +33,7 @@ from ..modeling.vocabulary import add_rows, embedding_rows, set_vocab_size, voca
 from ..storage import read_json
 from ..text.tokenization.tokenizers import load_tokenizer
 from ..text.tokenization.vocabulary import Vocabulary
+from .long_context import fit_context
 from .origin import public_name
 from .settings.arguments import RecipeArguments
 from .settings.hardware import precision_of
@@ -60,6 +61,7 @@ class ModelBuilder:
     tokenizer: PreTrainedTokenizerBase
     own_config: Callable[[], PreTrainedConfig]
     checkpoint: Checkpoint | None
+    given: Json  # The settings that this command gives.
 
     def build(self) -> tuple[PreTrainedModel, LoadReport]:
         """The model, without adapters. A dry run gets only its shapes."""
@@ -77,6 +79,11 @@ class ModelBuilder:
         return Origin(
             name and public_name(name), report.weights, dtype, [new.start, new.stop] if new and is_changed else []
         )
+
+    def short_length(self) -> int:
+        """The model's context, if this start makes it longer. Otherwise 0."""
+        with self._explain_errors():
+            return fit_context(self._short_config(), self.args, self.checkpoint, self.given)
 
     def lora_defaults(self, model: PreTrainedModel) -> Json:
         """Values for the flags, where the usual ones do not suit the model."""
@@ -175,6 +182,10 @@ class ModelBuilder:
             raise InputError("Quantized weights need one process or DDP. Launch it so, or start from 16-bit weights.")
 
     def _config(self) -> PreTrainedConfig:
+        fit_context(config := self._short_config(), self.args, self.checkpoint, self.given)
+        return config
+
+    def _short_config(self) -> PreTrainedConfig:
         args, name = self.args, self.args.model_name_or_path or self.args.config_name
         config = load_config(name, args.trust_remote_code) if name else self.own_config()
         if args.dropout is not None:

@@ -28,7 +28,9 @@ from ..data.sampling.stream import SampleStream, as_datasets
 from ..distributed.cache_locks import check_cache_locks
 from ..distributed.collectives import rank
 from ..errors import InputError
+from ..evaluation.tasks import Tasks
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
+from ..metrics.curves import task_keys
 from ..metrics.history import History
 from ..metrics.results import as_columns, results_table
 from ..modeling.init import initialize_output_bias
@@ -38,10 +40,11 @@ from ..storage import explain_write_errors, write_json
 from ..text.reading.documents import Documents
 from ..text.tokenization.tokenizers import T5_TOKENS, Kind
 from ..text.tokenization.vocabulary import Vocabulary
-from ..training.checks.setup import check_model
+from ..training.checks.setup import check_model, check_splitting
 from ..training.folder import RunFolder
 from ..training.loader import first_batches
 from ..training.loop import ResumableLoop
+from ..training.plan import in_own_rows
 from ..training.run import TrainingRun
 from ..training.step_callbacks import StartCallback
 from ..training.stopping import STOP_REQUESTS, Stopped
@@ -50,10 +53,12 @@ from .corpora import opened
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
 from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
+from .long_context import log_longer_context
 from .model import ModelBuilder
 from .origin import checked_origin, stands_in
 from .planning.by_rule import fitted_batch, settings_by_rule
 from .planning.dry_run import log_dry_run
+from .planning.machines import machine_for
 from .settings.flags import parse_flags
 from .settings.hardware import set_threads
 from .settings.resolve import Arguments, Settings
@@ -105,6 +110,7 @@ class Recipe(Generic[Arguments]):
         self._model: PreTrainedModel | None = None
         self._held_out: SampleStream | None = None
         self._start: StartingModel | None = None
+        self._tasks: Tasks | None = None
 
     # 1. Settings
 
@@ -169,11 +175,16 @@ class Recipe(Generic[Arguments]):
         corpus's estimated size. A checkpoint's weights are loaded later, when training starts.
         """
         args, checkpoint = self.args, self._checkpoint
-        builder = ModelBuilder(args, auto_class, collator.tokenizer, own_config, checkpoint)
+        builder = ModelBuilder(args, auto_class, collator.tokenizer, own_config, checkpoint, self._settings.overrides)
         if args.follows_rules and args.trains and self._has_fresh_weights:
             sources, vocabulary = self._data.whole_sources.values(), Vocabulary.of(collator.tokenizer)
             self._settings.update(settings_by_rule(builder.empty(), self._settings, sources, vocabulary))
         model, report = builder.build()
+        if short_length := builder.short_length():
+            log_longer_context(model.config, short_length, args.max_length)
+            self._metadata = dataclasses.replace(
+                self._metadata, short_length=self._metadata.short_length or short_length
+            )
         origin = checked_origin(args, builder.origin(report), checkpoint)
         if stands_in(args, checkpoint) and origin.name:
             message = (
@@ -191,6 +202,8 @@ class Recipe(Generic[Arguments]):
         if self._metadata.switches.adopts_decoder_start:
             adopt_decoder_start(model, collator, has_weights=bool(args.model_name_or_path))
         check_model(model, collator, rows_fill=True)  # Before the text is prepared, which can take hours.
+        check_splitting(model, collator, machine_for(args).topology)
+        self._tasks = Tasks(args.eval_tasks, model, collator) if args.eval_tasks else None
         self._model, self._released.collator = model, collator
         return model
 
@@ -235,6 +248,8 @@ class Recipe(Generic[Arguments]):
         its `RunPlan` once it has the Trainer's accelerator.
         """
         self._released.stop_watching()
+        if self._checkpoint and self._checkpoint.is_parent:
+            self._checkpoint = in_own_rows(self._checkpoint, self.args.max_length, train, collator)
         batch = fitted_batch(self._model, self._settings, self._checkpoint) if self._model else {}
         if batch:
             self._settings.update(batch)
@@ -244,7 +259,7 @@ class Recipe(Generic[Arguments]):
             raise SystemExit(0)
         self._initialize_bias(collator, train)
         if self._start is not None and self._held_out is not None:
-            baseline = self._start.baseline(self._metadata.baseline, collator, self._held_out)
+            baseline = self._start.baseline(self._metadata, collator, self._held_out, self._tasks)
             self._metadata = dataclasses.replace(self._metadata, baseline=baseline)
         if self.args.use_peft:
             train_in_fp32(model)  # The script may have unfrozen some weights.
@@ -280,6 +295,8 @@ class Recipe(Generic[Arguments]):
 
         evaluated = [line for line in trainer.state.log_history if "eval_loss" in line and line["step"] == run.step]
         is_current = evaluated and not self.args.load_best_model_at_end
+        if is_current and self.args.eval_tasks:  # They are run in full only at the planned end.
+            is_current = run.step >= run.plan.max_steps and bool(task_keys(evaluated[-1]))
         results = evaluated[-1] if is_current else final_evaluation(run, trainer.evaluate)
         if run.topology.backend == "fsdp1":
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
@@ -346,7 +363,8 @@ class Recipe(Generic[Arguments]):
     @functools.cached_property
     def _data(self) -> RecipeData:
         """Made on first use, since the script may still change the data's flags."""
-        data = RecipeData(self.args, self._built_in, self._metadata)
+        branches = bool(self._checkpoint and self._checkpoint.is_parent)
+        data = RecipeData(self.args, self._built_in, self._metadata, branches)
         self._metadata = dataclasses.replace(self._metadata, corpora=data.record)
         self._exit.callback(data.close)
         return data
@@ -362,7 +380,7 @@ class Recipe(Generic[Arguments]):
 
     def _new_run(self) -> TrainingRun:
         metadata = with_settings(self._metadata, self._kind, self._settings.values, self._settings.given)
-        return TrainingRun(self._folder, self._checkpoint, metadata)
+        return TrainingRun(self._folder, self._checkpoint, metadata, self._tasks)
 
     def _previews(self) -> list[TrainerCallback]:
         return [PreviewCallback(self.args.num_previews)] if self.args.num_previews else []

@@ -8,11 +8,12 @@ from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
 from ..checkpointing.carried import Carried, add_tensors
-from ..checkpointing.metadata import Origin
+from ..checkpointing.metadata import CheckpointMetadata, Origin
 from ..checkpointing.pretrained import load_config, load_merged
 from ..compat.deepspeed import without_zero3_init
 from ..data.sampling.stream import SampleStream
 from ..distributed.collectives import on_main
+from ..evaluation.tasks import Tasks
 from ..hub.card import inherited_header
 from ..interfaces import CollateFn, Json
 from ..modeling.quantization import uses_bitsandbytes
@@ -45,10 +46,12 @@ class StartingModel:
         """Whether the model in memory has fewer bits than the published one may have."""
         return self._builder.args.use_peft and (self._builder.dtype != torch.float32 or uses_bitsandbytes(self._config))
 
-    def baseline(self, stored: Json, collator: CollateFn, held_out: SampleStream) -> Json:
+    def baseline(
+        self, metadata: CheckpointMetadata, collator: CollateFn, held_out: SampleStream, tasks: Tasks | None
+    ) -> Json:
         if self._lacks_weights:  # Its score would be that of random weights.
             return {"results": {}}
-        return find_baseline(self._builder, stored, bool(self.origin.added_ids), collator, held_out)
+        return find_baseline(self._builder, metadata, collator, held_out, tasks)
 
     @without_zero3_init()
     def merged(self, adapter: Path) -> PreTrainedModel:

@@ -84,6 +84,7 @@ class StreamedCorpora:
     tokenizer: PreTrainedTokenizerBase
     sources: Mapping[str, StreamSource]
     record: Json
+    branches: bool = False  # Then a new corpus may add to the held-out text.
 
     def __post_init__(self) -> None:
         self._samples: list[Path] = []
@@ -158,7 +159,7 @@ class StreamedCorpora:
         return own
 
     def _check(self, what: str, key: str, value: str) -> None:
-        if self.record.get(key, value) != value:
+        if self.record.get(key, value) != value and not self.branches:
             self._refuse(what.lower())
         self.record[key] = value
 

@@ -47,8 +47,14 @@ class RecipeData:
     """
 
     def __init__(
-        self, args: RecipeArguments, built_in: Callable[[], Iterable[str]], stored: CheckpointMetadata
+        self,
+        args: RecipeArguments,
+        built_in: Callable[[], Iterable[str]],
+        stored: CheckpointMetadata,
+        branches: bool = False,
     ) -> None:
+        """If it `branches`, the `stored` choices are its parent's, and corpora may come and go."""
+        self._branches = branches
         self.args, self.record, self.switches = args, copy.deepcopy(stored.corpora), stored.switches
         self.whole_sources, validation = named_sources(args, built_in, self.record, self.switches)
         self.by_eras = self._reads_by_eras()
@@ -187,7 +193,9 @@ class RecipeData:
         )
         sources = {name: streamed(source, bool(args.streaming)) for name, source in self.sources.items()}
         validation = {name: streamed(source, True) for name, source in self.validation.items()}
-        corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record.setdefault("eras", {}))
+        corpora = self._streamed = StreamedCorpora(
+            args, tokenizer, sources, self.record.setdefault("eras", {}), self._branches
+        )
         held_out = corpora.held_out(self._shares(dict.fromkeys(sources, math.inf)), validation)
         train = corpora.datasets(cuts, settings)
 

@@ -19,6 +19,7 @@ from ..text.tokenization.tokenizers import Kind, load_tokenizer, train_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
 from ..text.tokenization.vocabulary import Vocabulary
 from .corpus_size import to_learn_from
+from .long_context import stored_length
 from .settings.arguments import RecipeArguments
 from .sources import Source, require_text
 
@@ -68,6 +69,8 @@ def choose_tokenizer(
     else:  # The model is ours, so the tokenizer's defaults must suit it. No id changes.
         drop_token_types(tokenizer)
         tokenizer.model_max_length = args.max_length
+    if checkpoint and checkpoint.metadata.parent:  # A branch with shorter rows keeps its parent's context.
+        tokenizer.model_max_length = max(tokenizer.model_max_length, stored_length(checkpoint.path))
     return tokenizer
 
 

@@ -72,6 +72,7 @@ class PretrainArguments(TrainingArguments):
     regroup_by_length: bool = flag(True, "Within a step, put rows of similar length in one micro-batch.")
     chunked_loss: bool = flag(True, "Save memory: compute the head and the loss in chunks, on label positions only.")
     metrics: list[str] | None = flag(None, "Names or paths of `evaluate` modules to add to each evaluation.")
+    eval_tasks: list[str] | None = flag(None, "lm-eval's task names or YAML files, to run at each evaluation.")
     peak_tflops: float | None = flag(None, "One device's peak TFLOP/s, for the mfu metric. Not needed for common GPUs.")
     hub_timeout: float = flag(600.0, "Seconds allowed for an upload and its retries, plus one second per megabyte.")
     stop_timeout: float = flag(120.0, "Seconds allowed for pending uploads after a request to stop.")

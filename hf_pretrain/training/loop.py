@@ -231,7 +231,8 @@ class ResumableLoop:
     def _load(self, checkpoint: Checkpoint) -> None:
         path, stored = checkpoint.path, checkpoint.layout
         state, settings = read_json(path / TRAINER_STATE), OptimizerSettings(self.optimizer)
-        self.log_history, self._tracker_runs = self.run.history.lines() + state["log_history"], state["tracker_runs"]
+        self.log_history = self.run.history.lines() + state["log_history"]
+        self._tracker_runs = {} if checkpoint.is_parent else state["tracker_runs"]
         ours = stored.portable and ("fsdp2" in (stored.backend, self.run.layout.backend) or (path / OPTIMIZER).exists())
         if ours:
             load_weights(self.run.model, path, self.accelerator.device)

@@ -29,14 +29,26 @@ class DataSize(NamedTuple):
         cls, stream: SampleStream, collator: CollateFn, args: PretrainArguments, checkpoint: Checkpoint | None
     ) -> Self:
         """It reads rows only if the run's length is given in tokens."""
-        count = min(_MEASURED_ROWS, stream.full_length)
-        batches = first_batches(stream.for_statistics(), collator, count) if args.max_tokens else ()
-        tokens = sum(int(count_batch(batch, False)[0]) for batch in batches)
-        return cls(epoch_length(stream, checkpoint.position if checkpoint else None), Fraction(tokens, count))
+        rows = epoch_length(stream, checkpoint.position if checkpoint else None)
+        return cls(rows, _row_tokens(stream, collator) if args.max_tokens else 0)
 
     def samples(self, args: PretrainArguments) -> float:
         """What `max_tokens`, or else the epochs, ask for."""
         return float(args.max_tokens / self.row_tokens) if args.max_tokens else args.num_train_epochs * self.rows
+
+
+def in_own_rows(parent: Checkpoint, max_length: int, stream: SampleStream, collator: CollateFn) -> Checkpoint:
+    """For a branch with another `max_length`: count what the parent has trained on in rows like the branch's own."""
+    if parent.position is None or parent.metadata.settings.get("max_length", max_length) == max_length:
+        return parent
+    trained = round(parent.position.tokens / _row_tokens(stream, collator))
+    return dataclasses.replace(parent, position=parent.position._replace(trained=trained, first_batch=None))
+
+
+def _row_tokens(stream: SampleStream, collator: CollateFn) -> Fraction:
+    count = min(_MEASURED_ROWS, stream.full_length)
+    batches = first_batches(stream.for_statistics(), collator, count)
+    return Fraction(sum(int(count_batch(batch, False)[0]) for batch in batches), count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 import torch
 from accelerate import Accelerator
@@ -17,6 +19,7 @@ from ..checkpointing.position import DataPosition
 from ..checkpointing.remote.link import upload_model
 from ..checkpointing.shards import row_counts
 from ..compat.columns import ModelColumnsOnly
+from ..compat.fsdp import take_context_group
 from ..data.sampling.stream import SampleStream
 from ..device_batch import to_device
 from ..distributed.collectives import on_all, on_main, rank
@@ -25,6 +28,7 @@ from ..errors import InputError
 from ..evaluation.evaluation import Evaluation, Evaluator
 from ..evaluation.held_out_loss import held_out_loss, variant_losses, wrong_source_loss
 from ..evaluation.metric_modules import MetricModules
+from ..evaluation.tasks import Tasks
 from ..hub.backup import create_repo, publish
 from ..hub.card import write_card
 from ..hub.repo import Repo
@@ -38,10 +42,11 @@ from ..modeling.sharding import keep_gradients_sharded, shard
 from ..modeling.token_ids import apply_ids
 from ..storage import digest
 from .arguments import PretrainArguments
+from .checks.branch import check_branch
 from .checks.divergence import PATIENCE, DivergenceGuard
 from .checks.extension import check_extension
 from .checks.isolation import check_causality, check_isolation
-from .checks.setup import check_launch, check_model, check_savable, explain_forward_errors
+from .checks.setup import check_launch, check_model, check_savable, check_splitting, explain_forward_errors
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .data_supply import DataSupply
 from .folder import RunFolder
@@ -51,6 +56,8 @@ from .spikes import RECENT_STEPS, SpikeSkipper, stuck_error
 from .stopping import DATA_FAILURE, LEASE_LOST, STOP_REQUESTS
 
 logger = logging.getLogger(__name__)
+
+_TASK_EXAMPLES = 512
 
 
 class TrainingRun:
@@ -74,6 +81,7 @@ class TrainingRun:
     Args:
         checkpoint: The one that training resumes from, if a recipe has chosen it already.
         metadata: What a recipe wants its checkpoints to record.
+        tasks: Those of `args.eval_tasks`, if a recipe has loaded them already.
     """
 
     # From `set_arguments`, `set_model` and `make_plan`:
@@ -94,14 +102,19 @@ class TrainingRun:
     history: HistoryArchive
 
     def __init__(
-        self, folder: RunFolder, checkpoint: Checkpoint | None = None, metadata: CheckpointMetadata | None = None
+        self,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None = None,
+        metadata: CheckpointMetadata | None = None,
+        tasks: Tasks | None = None,
     ) -> None:
+        self._tasks = tasks
         self.folder, self.checkpoint, self._recipe_metadata = folder, checkpoint, metadata
         self.position: DataPosition | None = None
         self._supply: DataSupply | None = None
         self.stopped_by: str | None = None  # Why the last training ended early, if it was asked to.
         self.step = 0  # The last step that has ended.
-        self.compiles_blocks = False
+        self.compiles_blocks = self._is_training = False
         self._repo: Repo | None = None
         self._token: str | None = None
         self._correct: torch.Tensor | None = None
@@ -134,13 +147,19 @@ class TrainingRun:
         args, self.topology = self.args, Topology.of_accelerator(accelerator)
         check_launch(args, accelerator, self.topology, model)
         check_model(model, collator)
+        check_splitting(model, collator, self.topology)
         shard(model, accelerator)
         self.accelerator, self.model, self.collator = accelerator, model, collator
         self.layout = CheckpointLayout.of_run(self.topology, accelerator)
         self.loss_computer = LossComputer(model, args.chunked_loss and args.n_gpu <= 1, collator)
+        if self.topology.context_size > 1:
+            self.loss_computer.context_group = take_context_group(accelerator)
         self.evaluators = [held_out_loss, wrong_source_loss, variant_losses]
         if args.metrics:
             self.evaluators.append(MetricModules(args.metrics))
+        if args.eval_tasks:
+            self._tasks = self._tasks or Tasks(args.eval_tasks, model, collator)
+            self.evaluators.append(self._task_scores)
 
     def make_plan(self, stream: SampleStream | None) -> None:
         """Set the data, and the plan for it. `stream` is None for an iterable dataset, which cannot seek."""
@@ -169,6 +188,8 @@ class TrainingRun:
             check_causality(self.model, collator, self.args.device, is_resumed=self.checkpoint is not None)
             check_isolation(self.model, collator, self.args.device)
             self.loss_computer.check_head(self.args.device)
+            if self._tasks:
+                self._evaluation(SampleStream(range(1))).run([functools.partial(self._tasks, is_trial=True)])
 
     def open_repo(self, token: str | None = None, private: bool | None = None) -> str:
         """Create the run's repo on the Hub, and return its name."""
@@ -204,11 +225,13 @@ class TrainingRun:
                 check_layout(checkpoint.path, checkpoint.layout, self.layout)
                 check_same_training(checkpoint, self.model, identity)
                 self.folder.finder.complete(checkpoint, row_counts(self.model))
-                logger.info("Resuming from %s.", checkpoint.path)
+                logger.info("%s from %s.", "Branching" if checkpoint.is_parent else "Resuming", checkpoint.path)
             self.step = checkpoint.step if checkpoint else 0
             self.make_plan(self.stream)  # The checkpoint may change the plan.
+            if checkpoint and checkpoint.is_parent:
+                check_branch(args, checkpoint, self.plan)
             self._seek_data()
-            self.stats = StepStats(args.device, self.loss_computer.causal)
+            self.stats = StepStats(args.device, self.loss_computer.causal, rank() % self.topology.context_size == 0)
             self._guard = DivergenceGuard(RECENT_STEPS if args.skip_spikes else PATIENCE)
             stored_metrics = checkpoint.metrics if checkpoint else {}
             self.metrics = SmoothedMetrics(self.model, args, window, args.peak_tflops, stored_metrics)
@@ -218,6 +241,7 @@ class TrainingRun:
             self._start_saving(identity)
             self.folder.has_started, self.stopped_by = True, None
             with self.folder.saving(self.saves.manager), self.loss_computer.attached(), self._while_training:
+                self._while_training.enter_context(mock.patch.object(self, "_is_training", True))
                 yield
             self.check_finite()
             if STOP_REQUESTS.reason in (DATA_FAILURE, LEASE_LOST):
@@ -251,6 +275,7 @@ class TrainingRun:
     def count_labels(self, batches: list[Batch]) -> torch.Tensor:
         """Given this rank's micro-batches of a step, on the CPU: how many labels all ranks have."""
         labels = torch.as_tensor(sum(count_labels(batch, self.loss_computer.causal) for batch in batches))
+        labels = labels * (rank() % self.topology.context_size == 0)
         return self.accelerator.reduce(to_device(labels, self.args.device), "sum").clamp(min=1)
 
     def loss(self, wrapper: torch.nn.Module, batch: Batch, num_labels: torch.Tensor | int | None) -> torch.Tensor:
@@ -263,7 +288,7 @@ class TrainingRun:
             self.stats.add_router_loss(score.router_loss)
         if num_labels is None:
             return score.loss / max(len(score.labels), 1)
-        return score.loss * self.topology.data_size / num_labels  # DDP and FSDP average the ranks' gradients.
+        return score.loss * self.topology.size / num_labels  # DDP and FSDP average the ranks' gradients.
 
     def add_micro_batch(self, batch: Batch, loss: torch.Tensor) -> None:
         """Count it for the metrics. `loss` is what went into `backward`."""
@@ -302,10 +327,8 @@ class TrainingRun:
     # Evaluating
 
     def evaluate(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> dict[str, float]:
-        where = self.topology, self.accelerator.device, self.args.eval_batch_size
-        evaluation = Evaluation(self.loss_computer, self.collator, stream, *where, self._before_eval_batch, on_batch)
         with self.accelerator.autocast(), self._on_trial():
-            return evaluation.run(self.evaluators)
+            return self._evaluation(stream, on_batch).run(self.evaluators)
 
     @contextlib.contextmanager
     def interruptible_evaluation(self) -> Iterator[None]:
@@ -358,6 +381,16 @@ class TrainingRun:
         self.folder.wait_for_uploads()
         return publish(self._repo, self.folder.path, message, STOP_REQUESTS.overdue)
 
+    def _evaluation(self, stream: SampleStream, on_batch: Callable[[], object] = lambda: None) -> Evaluation:
+        where = self.topology, self.accelerator.device, self.args.eval_batch_size
+        return Evaluation(self.loss_computer, self.collator, stream, *where, self._before_eval_batch, on_batch)
+
+    def _task_scores(self, evaluation: Evaluation) -> dict[str, float]:
+        """On some of the examples while the run is under way, and on all of them before and after."""
+        is_under_way = self._is_training and 0 < self.step < self.plan.max_steps
+        limit = getattr(self.args, "max_eval_samples", _TASK_EXAMPLES) if is_under_way else None
+        return self._tasks(evaluation, limit) if self._tasks else {}
+
     def _on_trial(self) -> contextlib.AbstractContextManager[None]:
         """Until a recipe has taken a step, a model that fails is one that does not suit it."""
         is_new = self._recipe_metadata is not None and self.step == 0
@@ -367,7 +400,8 @@ class TrainingRun:
         args, plan, stored = self.args, self.plan, self.checkpoint.position if self.checkpoint else None
         if self.stream is not None:
             self.position = DataPosition(self.stream, self.collator, plan.global_batch, plan.max_steps, plan.samples)
-            self.position.start(self.step, stored, args.skip_samples, args.accept_data_change)
+            branches = bool(self.checkpoint and self.checkpoint.is_parent)
+            self.position.start(self.step, stored, args.skip_samples, args.accept_data_change, branches)
             self._supply = DataSupply(self.position, args)
 
     def _choose_router_loss(self) -> None:

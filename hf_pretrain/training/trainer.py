@@ -15,7 +15,7 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..callbacks.base import AttachedCallback
+from ..callbacks.base import AttachedCallback, stored_state
 from ..callbacks.metrics import SmoothedMetricsCallback
 from ..callbacks.offset import CheckpointOffsetCallback, read_in_order
 from ..callbacks.trackers import TrackerRunsCallback
@@ -30,6 +30,7 @@ from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
 from ..distributed.collectives import on_main
 from ..distributed.topology import Topology
+from ..errors import InputError
 from ..interfaces import Batch, CollateFn, MapDataset, tokenizer_of
 from ..metrics.step_stats import count_labels
 from ..modeling.lora import has_adapter
@@ -149,6 +150,9 @@ class PretrainTrainer(ExtensibleTrainer):
             if isinstance(callback, AttachedCallback):
                 callback.attach(self, self.run)
         self.run.set_length(self.state.max_steps)
+        if self.run.checkpoint and self.run.checkpoint.is_parent:  # A branch has trackers and a best model of its own.
+            stored_state(TrackerRunsCallback(), self.state).pop("runs", None)
+            self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
         self.state.log_history[:0] = self.run.history.lines()
         assert self.optimizer is not None
         self.run.watch_updates(self.optimizer, lambda: self.state.global_step + 1)
@@ -411,6 +415,13 @@ class PretrainTrainer(ExtensibleTrainer):
         return self.run.layout.reshards(stored.layout)
 
     def _set_model(self) -> None:
+        if Topology.of_accelerator(self.accelerator).context_size > 1 and (
+            self.compute_metrics or not self._has_own_loss()
+        ):
+            raise InputError(
+                "Under context parallelism no rank has a row's logits. Leave out label smoothing, compute_loss_func "
+                "and compute_metrics, or use fsdp2.yaml."
+            )
         self._chunked_loss = self.args.chunked_loss
         self.run.set_model(self.accelerator, self.model, self.data_collator)
         if not self.is_deepspeed_enabled:  # Until it has prepared the model, ZeRO-3 may not be able to run it.

@@ -46,7 +46,9 @@ def config_file(backend):
 def launcher_variables(backend, ranks, precision):
     from accelerate.commands import launch
 
-    words = ["--config_file", str(config_file(backend)), "--num_processes", str(ranks)]
+    backend, *sizes = backend.split()  # Such as "hsdp dp_shard=2".
+    words = ["--config_file", str(config_file(backend)), "--num_processes", str(ranks), "--num_machines", "1"]
+    words += [f"--parallelism_config_{size.replace('=', '_size=')}" for size in sizes]
     words += ["--mixed_precision", precision] if precision else []
     args = launch.launch_command_parser().parse_args([*words, "--main_process_port", "0", "script.py"])
     args, config, _ = launch._validate_launch_command(args)

@@ -38,7 +38,7 @@ class ConcatenatedTokens:
 
     def locate(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the rows lie on disk, as pieces for `tokens` and `boundaries`, and the offsets of the rows."""
-        return _locate(self._segments, starts, lengths)
+        return locate(self._segments, starts, lengths)
 
     def boundaries(self, pieces: np.ndarray, size: int) -> np.ndarray:
         """Boundary levels. A file with no sidecar gives only the documents that its index has."""
@@ -64,7 +64,7 @@ class ConcatenatedTokens:
 
 
 @kernel
-def _locate(segments: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def locate(segments: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pieces are (file number, first token in the file, length, first token in the output)."""
     numbers, firsts, segment_offsets = segments[0], segments[1], segments[2]
     pieces = np.empty((len(starts) + 2, 4), np.int64)

@@ -1,11 +1,12 @@
 """A corpus cut into windows that fit a model."""
 
+import copy
 import functools
 import logging
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -71,7 +72,7 @@ class MemmapDataset:
         if self.corpus.source.is_remote:
             self.corpus = open_corpus(self.corpus.source)
         self.max_length, self.split, self.language = max_length, split, language
-        self._capacity = max_length - reserve
+        self.capacity = max_length - reserve
         self._spans = [(0, self.corpus.num_tokens)] if spans is None else sorted((int(a), int(b)) for a, b in spans)
 
         files = self.corpus.files
@@ -87,35 +88,27 @@ class MemmapDataset:
 
         self._start_tokens = None
         if start_token_id is not None:
-            if split != "tokens" or self._capacity < 2:
+            if split != "tokens" or self.capacity < 2:
                 raise InputError("start_token_id needs split='tokens' and rows of 2 tokens or more.")
             self._start_tokens = StartTokens(files, self._spans, start_token_id, separator)
-            files, self._capacity = self._start_tokens.files, self._capacity - 1
+            files, self.capacity = self._start_tokens.files, self.capacity - 1
         self._concatenated = ConcatenatedTokens(files, self._spans)
         self.num_tokens = (self._start_tokens or self._concatenated).length
 
-        self._index = None
-        if split == "sentences":
-            if not self._concatenated.segmented:
-                logger.warning(
-                    "%s marks no sentences, so windows are cut by length. Pass tokenizer= to find them.",
-                    self.corpus.path,
-                )
-            identity = [[file.tokens, file.boundaries] for file in files], self._spans
-            self._index = sentence_windows(
-                self._concatenated, self._capacity, separator, identity, self.corpus.index_folder
+        self._separator = separator
+        if split == "sentences" and not self._concatenated.segmented:
+            logger.warning(
+                "%s marks no sentences, so windows are cut by length. Pass tokenizer= to find them.", self.corpus.path
             )
-        elif self.num_tokens < self._capacity and spans is None:
+        if split == "tokens" and self.num_tokens < self.capacity and spans is None:
             raise InputError(
-                f"{self.corpus.path} has {self.num_tokens} tokens, fewer than one window of {self._capacity}. "
+                f"{self.corpus.path} has {self.num_tokens} tokens, fewer than one window of {self.capacity}. "
                 "Give more text, or a smaller max_length."
             )
-        # A step that is coprime to the window visits every offset, and near the golden ratio it spreads them evenly.
-        steps = range(round(0.618 * self._capacity), self._capacity + 2)
-        self._grid_step = next(step for step in steps if math.gcd(step, self._capacity) == 1)
+        self._cut()
 
     def __len__(self) -> int:
-        return ceil_div(self.num_tokens, self._capacity) if self._index is None else self._index.length // 2
+        return ceil_div(self.num_tokens, self.capacity) if self._index is None else self._index.length // 2
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([operator.index(index)])[0]
@@ -126,18 +119,23 @@ class MemmapDataset:
 
     def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> list[Sample]:
         """The windows as they are in the given epochs. This is how a `SampleStream` reads them."""
-        rows = self._rows(indices, epochs, keys)
+        rows = self.read(*self.stretches(indices, epochs), keys)
         if self._vocab_size is not None:
             check_ids(self.corpus.path, rows.tokens, self._vocab_size)
         return rows.samples()
 
-    def _rows(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> Rows:
+    def stretches(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The text of these windows: each stretch's start, its length, and its place in `indices`."""
+        return *self._extents(indices, epochs), np.arange(len(indices))
+
+    def read(self, starts: np.ndarray, lengths: np.ndarray, rows: np.ndarray, keys: np.ndarray | None) -> Rows:
+        """The rows that `stretches` describes."""
         concatenated = self._concatenated
-        languages = None if self.language is None else [self.language] * len(indices)
+        languages = None if self.language is None else [self.language] * len(rows)
         if self._start_tokens is not None:
-            read = self._start_tokens.read(concatenated, *self._extents(indices, epochs))
+            read = self._start_tokens.read(concatenated, starts, lengths)
             return Rows(*read, concatenated.segmented, keys, languages)
-        pieces, offsets = concatenated.locate(*self._extents(indices, epochs))
+        pieces, offsets = concatenated.locate(starts, lengths)
         size = int(offsets[-1])
         boundaries = functools.partial(concatenated.boundaries, pieces, size)
         return Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
@@ -149,12 +147,30 @@ class MemmapDataset:
     def fingerprint(self) -> Json:
         return {
             "text": digest(self.corpus.fingerprint, self._spans, self.language),
-            "windows": f"{len(self)} of up to {self._capacity} tokens, split by {self.split}",
+            "windows": f"{len(self)} of up to {self.capacity} tokens, split by {self.split}",
         } | ({"start token": self._start_tokens.token} if self._start_tokens else {})
+
+    def with_capacity(self, capacity: int) -> Self:
+        """The same text, in windows of up to `capacity` tokens."""
+        other = copy.copy(self)
+        other.capacity = capacity
+        other._cut()
+        return other
+
+    def _cut(self) -> None:
+        self._index = None
+        if self.split == "sentences":
+            identity = [[file.tokens, file.boundaries] for file in self._concatenated.files], self._spans
+            self._index = sentence_windows(
+                self._concatenated, self.capacity, self._separator, identity, self.corpus.index_folder
+            )
+        # A step that is coprime to the window visits every offset, and near the golden ratio it spreads them evenly.
+        steps = range(round(0.618 * self.capacity), self.capacity + 2)
+        self._grid_step = next(step for step in steps if math.gcd(step, self.capacity) == 1)
 
     def _extents(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._index is None:
-            return _grid(indices, epochs, self._capacity, self._grid_step, self.num_tokens)
+            return _grid(indices, epochs, self.capacity, self._grid_step, self.num_tokens)
         return self._index.values[2 * indices], self._index.values[2 * indices + 1]
 
 

@@ -12,6 +12,7 @@ from ...interfaces import Json, MapDataset
 from ...rng import make_key
 from ...storage import digest
 from ..formats.arrays import unmap_all
+from ..sampling.remainder import Cuts, after_cuts
 from ..sampling.sample import Sample
 from ..sampling.stream import shuffled
 from ..sampling.windows import MemmapDataset
@@ -44,6 +45,7 @@ class EraDataset:
         self._starts = [EraStart(corpus)]
         self._eras: dict[EraStart, Era] = {}
         self._open: dict[EraStart, MemmapDataset] = {}
+        self._cuts: dict[int, Cuts] = {}  # For the era in which a branch has changed the windows, by its number.
         self._epoch: int | None = None
 
     def __len__(self) -> int:
@@ -92,7 +94,8 @@ class EraDataset:
         start = self._nearest(rows)
         while (era := self._eras.get(start) or self._cache.describe(start)) and era.next and era.next.first <= rows:
             start = self._note(era.next)
-        return {"order": self._maker.order, "start": start[1:]}
+        cuts = {"cuts": self._cuts[start.number]} if start.number in self._cuts else {}
+        return {"order": self._maker.order, "start": start[1:]} | cuts
 
     def remember(self, memo: Json, rows: int) -> None:
         """Take a `memo` that was made after `rows`. If the files have changed since, a new epoch begins there."""
@@ -101,6 +104,22 @@ class EraDataset:
             logger.warning("%s has changed, so it begins a new epoch.", self._maker.source.name)
             start = EraStart(start.corpus, start.number + 1, rows, start.epoch + 1)
         self._starts = [known for known in self._starts if known.first < start.first] + [start]
+        if "cuts" in memo and memo["order"] == self._maker.order:
+            self._cuts, self._open = {start.number: memo["cuts"]}, {}
+
+    def recut(self, rows: int, capacity: int) -> int:
+        """After `remember`, if those `rows` were windows of another `capacity`. Returns the row to go on at."""
+        start, drawn = self._starts[-1], rows - self._starts[-1].first
+        earlier, self._cuts, self._open = self._cuts, {}, {}
+        while True:  # The memo may be of an earlier era.
+            era = self._cache.wait(start)
+            assert era is not None
+            old = len(self._read(era, lambda windows: windows.with_capacity(capacity))) if era.rows else 0
+            if era.next is None or drawn < old:
+                break
+            start, drawn = self._note(era.next), drawn - old
+        self._cuts, self._open = {start.number: [*earlier.get(start.number, []), [capacity, drawn]]}, {}
+        return start.first + self._read(era, lambda windows: windows.first_draw)
 
     def _visit(self, indices: np.ndarray, read: Callable[..., list[Result]]) -> list[Result]:
         """`read(windows, rows, shifts, slots)` of each era, put back in the order of `indices`."""
@@ -109,8 +128,7 @@ class EraDataset:
         while len(left):
             era = self._era_of(int(indices[left[0]]))
             slots, left = np.split(left, [np.searchsorted(indices[left], era.next.first) if era.next else len(left)])
-            key = make_key(self._maker.seed, "era", era.start.number)
-            where = *shuffled(key, indices[slots] - era.start.first, era.rows, True), slots
+            where = *shuffled(self._key(era.start), indices[slots] - era.start.first, era.rows, True), slots
             found |= zip(slots.tolist(), self._read(era, read, *where), strict=True)
         return [found[slot] for slot in range(len(indices))]
 
@@ -129,8 +147,12 @@ class EraDataset:
         unmap_all()  # A deleted file takes its space for as long as it is mapped.
         windows = self._maker.windows(self._cache.folder / str(start))
         assert windows is not None
+        windows = after_cuts(windows, self._cuts.get(start.number, []), self._key(start))
         self._open = dict([*self._open.items(), (start, windows)][-_OPEN_ERAS:])
         return windows
+
+    def _key(self, start: EraStart) -> int:
+        return make_key(self._maker.seed, "era", start.number)
 
     def _era_of(self, row: int) -> Era:
         return list(self._eras_until(row, bool))[-1]

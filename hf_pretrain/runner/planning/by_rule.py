@@ -44,7 +44,7 @@ def settings_by_rule(
     tokens = DataSize(mixture.epoch_length, row_tokens=1).samples(args) if is_known else suited
     if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
         tokens = min(tokens, suited, budget_of(args.max_steps))
-    given_rows = args.train_batch_size * args.gradient_accumulation_steps * settings.devices
+    given_rows = args.train_batch_size * args.gradient_accumulation_steps * settings.data_size
     rows = pinned.get("global_batch_size", batch_rows(tokens, args.max_length)) or given_rows
     if args.max_steps > 0:
         tokens = args.max_steps * rows * args.max_length

@@ -10,6 +10,7 @@ from ...data.sampling.stream import SampleStream
 from ...errors import InputError
 from ...interfaces import CollateFn
 from ...text.reading.documents import Documents
+from ...training.checks.branch import check_branch
 from ...training.checks.setup import check_savable
 from ...training.plan import DataSize, RunPlan
 from ..corpus_size import sampled_share
@@ -48,6 +49,8 @@ def log_dry_run(
     size = DataSize.of(sample, collator, args, checkpoint)
     size = size._replace(rows=epoch_length(whole, checkpoint.position if checkpoint else None))
     plan = RunPlan.of(args, machine.topology, size, checkpoint)
+    if checkpoint and checkpoint.is_parent:
+        check_branch(args, checkpoint, plan)
     position = DataPosition(whole, collator, plan.global_batch, plan.max_steps, plan.samples)
     position.start(0, None, 0, accept_data_change=False)
     passes = [share and own for share, own in zip(shares, position.stream.passes(), strict=True)]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import math
 import statistics
@@ -14,7 +13,6 @@ import torch
 from ...checkpointing.host_memory import fits
 from ...compat.deepspeed import full_shape
 from ...data.sampling.stream import SampleStream
-from ...distributed.topology import backend_name
 from ...interfaces import CollateFn, MapDataset
 from ...metrics.step_stats import StepTotals, count_batch
 from ...modeling.facts import bare_model, class_name
@@ -23,7 +21,8 @@ from ...training.loader import first_batches, micro_batch_place
 from ...training.plan import RunPlan
 from ...training.saves import copy_bytes
 from ..settings.arguments import RecipeArguments
-from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, divisors, size_for
+from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, size_for
+from .advice import sharding_within_nodes, way_to_fit
 from .machines import Machine
 from .step import StateBytes, StepModel
 
@@ -84,6 +83,7 @@ class RunEstimate:
     @property
     def mfu(self) -> float | None:
         flops = self.plan.micro_batch * self.plan.accumulation * self.step.flops(self.row)
+        flops /= self.machine.topology.context_size
         return self.machine.tflops and flops / (self.seconds * self.machine.tflops * 1e12)
 
     def log(self, corpora: Sequence[CorpusUse]) -> None:
@@ -93,15 +93,16 @@ class RunEstimate:
         logger.info("Model: %s, %s parameters.", class_name(bare_model(self.model)), f"{size:,}")
         if trained < size:
             logger.info("Training %s of them (%.1f%%).", f"{trained:,}", 100 * trained / size)
-        logger.info("Hardware: %s. Back end: %s.", machine.description, backend_name(machine.topology.backend))
+        logger.info("Hardware: %s. Back end: %s.", machine.description, machine.topology.description)
         for name, tokens, passes in corpora:
             remark = "" if passes is None else f" The run makes {_rounded(passes)} passes over it."
             logger.info("Corpus %s: %s.%s", name, tokens, remark)
         step_tokens = plan.global_batch * self.row.tokens
         total = step_tokens * plan.max_steps
         logger.info(
-            "Batch: %s rows (%d x %d accumulated x %d device(s)), about %s tokens. %s steps, %s tokens in all.",
+            "Batch: %s rows (%d x %d accumulated x %d %s), about %s tokens. %s steps, %s tokens in all.",
             *(f"{plan.global_batch:,}", plan.micro_batch, plan.accumulation, machine.topology.data_size),
+            "device(s)" if machine.topology.context_size == 1 else "group(s) of devices",
             *(count(step_tokens), f"{plan.max_steps:,}", count(total)),
         )
         logger.info("Optimizer: %s", _describe_optimizer(args))
@@ -131,27 +132,21 @@ class RunEstimate:
         return statistics.fmean(widths) / statistics.fmean(lengths) if any(lengths) else 1
 
     def _log_memory(self) -> None:
-        machine, plan, share = self.machine, self.plan, self.plan.micro_batch * self.plan.accumulation
+        machine, plan = self.machine, self.plan
         besides = f" CUDA itself takes about {machine.overhead / 1e9:g} GB more." * machine.is_gpu
         sizes = gigabytes(self.memory), gigabytes(machine.memory)
         logger.info("Memory: about %s for each device, of %s.%s", *sizes, besides)
         if self.step.fits(plan.micro_batch, plan.accumulation):
+            if advice := sharding_within_nodes(self.step, plan):
+                message = (
+                    "The weights are gathered across machines. To do that within each, use %s, which takes about %s."
+                )
+                logger.info(message, advice.flags, gigabytes(self._memory(*advice[1:])))
             return
-        fsdp2 = machine._replace(topology=dataclasses.replace(machine.topology, backend="fsdp2"))
-        sharded = machine if machine.topology.weight_shards > 1 or self.args.load_in_4bit else fsdp2
-        for recompute, other in itertools.product((False, True), (machine, sharded)):
-            step = dataclasses.replace(self.step, machine=other, recompute=recompute)
-            fitting = (n for n in divisors(share) if n <= plan.micro_batch and step.fits(n, share // n))
-            if rows := max(fitting, default=0):
-                flags = ["accelerate launch --config_file accelerate_configs/fsdp2.yaml"] * (other != machine)
-                if rows < plan.micro_batch or (recompute and machine.is_gpu):  # Or the run would fit more rows.
-                    flags.append(f"--global_batch_size {plan.global_batch} --per_device_train_batch_size {rows}")
-                if recompute:  # Older versions of transformers have only the second name.
-                    is_renamed = hasattr(self.args, "activation_checkpointing")
-                    flags.append("--activation_checkpointing" if is_renamed else "--gradient_checkpointing")
-                needed = gigabytes(self._memory(step, rows, share // rows))
-                logger.warning("That does not fit. Use %s, which takes about %s.", ", and ".join(flags), needed)
-                return
+        if advice := way_to_fit(self.step, plan):
+            needed = gigabytes(self._memory(*advice[1:]))
+            logger.warning("That does not fit. Use %s, which takes about %s.", advice.flags, needed)
+            return
         sharding = "" if self.args.load_in_4bit else "sharded and "
         less = " or --use_peft" if not self.args.use_peft else "" if self.args.load_in_4bit else " or --load_in_4bit"
         logger.warning("That does not fit, even %srow by row. Use more GPUs, a smaller model%s.", sharding, less)

@@ -119,7 +119,7 @@ class StepModel:
     def memory(self, rows: int, accumulation: int) -> float:
         """Peak bytes, without `machine.overhead`."""
         args, machine, state, blocks = self.args, self.machine, self._state, self._blocks
-        (vocabulary, width), tokens, topology = self._head, rows * args.max_length, machine.topology
+        (vocabulary, width), tokens, topology = self._head, self._tokens(rows), machine.topology
         chunk = min(tokens * vocabulary, CHUNK_ELEMENTS["other" if machine.is_gpu else "cpu"])
         is_chunked = args.chunked_loss and not args.label_smoothing_factor
         is_chunked &= class_name(output_head(self.model)) == "Linear"  # `peft` wraps a head that has new rows.
@@ -144,7 +144,7 @@ class StepModel:
     def seconds(self, rows: float, accumulation: int, row: StepTotals) -> float:
         """`rows` counts average rows like `row`, and their padding. Communication is taken to be hidden."""
         machine, topology, blocks = self.machine, self.machine.topology, self._blocks
-        newton_schulz = 25 * self._head[1] * min(blocks.weights, self._state.trained / 4) / topology.data_size
+        newton_schulz = 25 * self._head[1] * min(blocks.weights, self._state.trained / 4) / topology.size
         optimizer = newton_schulz * (self.args.optimizer == "muon") / (_MATMUL * machine.flops)
         optimizer += self._moving(_MOVED_BY_THE_OPTIMIZER * self._state.trained / 4 / topology.optimizer_shards)
         return accumulation * self._micro_batch_seconds(rows, row) + optimizer
@@ -165,9 +165,12 @@ class StepModel:
             chosen = rows
         return chosen
 
+    def _tokens(self, rows: int) -> float:
+        return rows * self.args.max_length / self.machine.topology.context_size
+
     def _activations(self, rows: int) -> float:
         args, machine, blocks, config = self.args, self.machine, self._blocks, config_of(self.model)
-        tokens, size = rows * args.max_length, 2 if machine.half else 4
+        tokens, size = self._tokens(rows), 2 if machine.half else 4
         # Each adapter keeps its own copy of its input, which takes about what compiling saves.
         kept = _KEPT[self.compiled and not args.use_peft, blocks.gated][not machine.half]
         if machine.is_gpu:
@@ -180,7 +183,7 @@ class StepModel:
         elif hasattr(config, "relative_attention_num_buckets") and machine.is_gpu:
             pair = size * blocks.heads
         elif getattr(args, "isolate_documents", False) and not machine.has_flash:
-            pair = size
+            pair = size * machine.topology.context_size  # Each rank has the mask of the whole rows.
         activations = tokens * (kept * blocks.features + pair * args.max_length * blocks.layers)
         if self._recomputes:
             return 2 * activations / blocks.layers + 4 * tokens * blocks.layers * self._head[1]
@@ -196,7 +199,8 @@ class StepModel:
         arithmetic = ((counter(row) - counter.attention(row)) / _MATMUL + attention / _ATTENTION) / machine.flops
         tokens = (row.source + row.target) / (2 if row.target else 1)
         moved = tokens * blocks.features * _MOVED[self.compiled, blocks.gated] * (1 if machine.half else 1.6)
-        return (arithmetic + self._moving(moved + 6 * row.labels * self._head[0])) * (4 / 3 if self._recomputes else 1)
+        seconds = (arithmetic + self._moving(moved + 6 * row.labels * self._head[0])) / machine.topology.context_size
+        return seconds * (4 / 3 if self._recomputes else 1)
 
     def _moving(self, size: float) -> float:
         return size / (_BANDWIDTH * self.machine.bandwidth)

@@ -79,13 +79,14 @@ class RecipeArguments(PretrainArguments):
 
     config: str | None = flag(None, "A TOML, YAML or JSON file of settings. Flags override it.")
     output_dir: str = flag("out", "The run's folder. If it has checkpoints, the run resumes.")
+    branch_from: str | None = flag(None, "Start from this checkpoint's weights, optimizer and data position.")
 
     train_file: list[str] | None = flag(None, "Text files, globs, folders, prepared corpora, token files or URLs.")
     train_weights: list[float] | None = flag(None, "A sampling weight for each --train_file. By default its size.")
     temperature: float = flag(1.0, "Weights become weight ** (1 / temperature). Above 1 favours small corpora.")
     validation_file: list[str] | None = flag(None, "Evaluation data. By default some documents are held out.")
     validation_share: float = flag(0.02, "The fraction of the tokens to hold out, up to 2 million tokens.")
-    max_eval_samples: int = flag(512, "The maximum number of rows to evaluate on.")
+    max_eval_samples: int = flag(512, "The most rows to evaluate on, and examples of a task during the run.")
     dataset_name: str | None = flag(None, "A dataset on the Hub to train on.")
     dataset_config: str | None = flag(None, "The configuration of --dataset_name.")
     dataset_split: str = flag("train", "The split of --dataset_name.")
@@ -253,6 +254,8 @@ class RecipeArguments(PretrainArguments):
         for name, way in _NEED_A_PASS.items():
             if self.streaming and getattr(self, name):
                 raise InputError(f"--{name} does not work with --streaming, which makes no pass in order. {way}")
+        if self.branch_from and not self.trains:
+            raise InputError("--branch_from trains. To evaluate a checkpoint, name it with --resume_from_checkpoint.")
         if self.dry_run and not self.trains:
             raise InputError("--dry_run plans training, and this command only evaluates. Leave one out.")
         super().__post_init__()

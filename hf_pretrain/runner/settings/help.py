@@ -18,7 +18,7 @@ OTHER_GROUP = "Other"  # For a flag of ours that `_GROUPS` does not name.
 # For each group: the flags that --help describes, and those that it only names.
 _GROUPS = {
     "Run": (
-        "output_dir config dry_run resume_from_checkpoint seed max_runtime",
+        "output_dir config dry_run resume_from_checkpoint branch_from seed max_runtime",
         "plan_gpus plan_tokens skip_samples accept_data_change",
     ),
     "Data": (
@@ -45,7 +45,7 @@ _GROUPS = {
         "skip_spikes",
     ),
     "Evaluation and logging": (
-        "eval_steps logging_steps report_to",
+        "eval_steps eval_tasks logging_steps report_to",
         "do_train eval_strategy validation_share max_eval_samples num_previews metrics peak_tflops disable_tqdm "
         "logging_nan_inf_filter",
     ),

@@ -9,6 +9,7 @@ from transformers import SchedulerType
 from ...checkpointing.checkpoint import Checkpoint
 from ...compat.deepspeed import refill_config
 from ...distributed.collectives import launched_size
+from ...distributed.topology import context_size_of
 from ...errors import InputError
 from ...interfaces import Json
 from .arguments import RecipeArguments
@@ -36,7 +37,8 @@ class Settings(Generic[Arguments]):
         declared, by_recipe = field_defaults(kind), kind.defaults(chosen)
         by_hardware = hardware_defaults(chosen, (declared | by_recipe | chosen)["max_length"])
         values = by_recipe | by_hardware | chosen
-        self.devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
+        devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
+        self.data_size = devices // context_size_of(devices)
         values |= self._split_batch(values.get("global_batch_size"), (declared | values)[_MICRO_BATCH])
         values.setdefault(_EVAL_BATCH, (declared | values)[_MICRO_BATCH])
         args = self.args = make_arguments(kind, values)  # What the script sees as `recipe.args`.
@@ -76,7 +78,7 @@ class Settings(Generic[Arguments]):
         """The micro-batch and the accumulation that give a global batch of `rows`."""
         if not rows or min(rows, largest) < 1:
             return {}
-        micro_batch, accumulation = split_batch(rows, largest, self.devices)
+        micro_batch, accumulation = split_batch(rows, largest, self.data_size)
         if (given := self.given.get("gradient_accumulation_steps", accumulation)) != accumulation:
             raise InputError(
                 f"--global_batch_size {rows} takes {accumulation} accumulation step(s) here, not {given}. Leave one of "

@@ -26,11 +26,11 @@ _STOCK_FLAGS = """
     torch_compile warmup_steps weight_decay
 """.split()
 _LAUNCH_FLAGS = (
-    "accept_data_change attn_implementation config hub_timeout max_runtime num_threads pad_to_multiple_of peak_tflops "
-    "dry_run plan_gpus plan_tokens do_train remote_dir stop_timeout trust_remote_code"
+    "accept_data_change attn_implementation branch_from config hub_timeout max_runtime num_threads pad_to_multiple_of "
+    "peak_tflops dry_run plan_gpus plan_tokens do_train remote_dir stop_timeout trust_remote_code"
 ).split()
 _PATH_FLAGS = ("train_file", "validation_file")
-_NAME_OR_PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "metrics")
+_NAME_OR_PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "metrics", "eval_tasks")
 # Giving one of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = [
     {"max_steps", "max_tokens", "num_train_epochs"},
@@ -100,7 +100,24 @@ def settings_to_resume(kind: type[RecipeArguments], checkpoint: Checkpoint, flag
             )
     if len(given.get("train_file") or []) not in (0, len(stored.get("train_file") or local.get("train_file") or [])):
         replaced |= {"train_weights", "languages", "stages"}  # They have one entry for each file.
-    return {name: value for name, value in stored.items() if name not in replaced}
+    kept = {name: value for name, value in stored.items() if name not in replaced}
+    return _for_branch(checkpoint, stored, kept, given) if checkpoint.is_parent else kept
+
+
+def _for_branch(parent: Checkpoint, stored: Json, kept: Json, given: Json) -> Json:
+    for name in ("seed", "data_seed", "validation_share"):
+        if name in given and given[name] != stored.get(name):
+            raise InputError(f"A branch keeps its parent's data order and held-out text, so --{name} cannot change.")
+    if given.keys() & {"train_weights", "temperature"}:  # The parent's stages would override them.
+        kept.pop("stages", None)
+    ratio = stored.get("max_length", 1) / given.get("max_length", stored.get("max_length", 1))
+    if ratio != 1 and parent.position:  # A step and a micro-batch keep their tokens.
+        names = ("per_device_train_batch_size", "per_device_eval_batch_size")
+        rows = {name: kept[name] for name in names if kept.get(name)}
+        if not given.keys() & {"gradient_accumulation_steps", *names[: not stored.get("global_batch_size")]}:
+            rows["global_batch_size"] = parent.position.global_batch
+        kept |= {name: max(round(count * ratio), 1) for name, count in rows.items()}
+    return kept
 
 
 def _defining_flags(kind: type[RecipeArguments]) -> list[str]:

@@ -16,7 +16,7 @@ _JUMP = 1.2
 def check_extension(args: PretrainArguments, checkpoint: Checkpoint, position: DataPosition) -> int | None:
     """Returns the step of the checkpoint that the warning names, which must then be kept."""
     stored, step, steps = checkpoint.position, checkpoint.step, position.max_steps
-    if stored is None or steps <= stored.max_steps:
+    if stored is None or checkpoint.is_parent or steps <= stored.max_steps:
         return None
     before, now = Schedule.of(args, stored.max_steps), Schedule.of(args, steps)
     effects = []

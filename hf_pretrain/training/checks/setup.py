@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from ...distributed.topology import Topology
 from ...errors import InputError, first_line
 from ...interfaces import TextCollator, tokenizer_of
 from ...loss.computer import KNOWN_MODELS
+from ...modeling.context_parallel import obstacle_to_splitting
 from ...modeling.facts import bare_model, class_name, config_of, original_class
 from ...modeling.token_ids import sub_configs
 from ..arguments import PretrainArguments
@@ -27,8 +29,8 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, topology: To
     """Refuse, or warn about, settings that Accelerate would silently ignore or change."""
     check_one_job()
     parallelism = getattr(accelerator, "parallelism_config", None)
-    if parallelism is not None and parallelism.non_data_parallel_size > 1:
-        raise InputError("Tensor, context and sequence parallelism are not supported. Use DDP, FSDP2 or DeepSpeed.")
+    if parallelism is not None and parallelism.non_data_parallel_size > topology.context_size:
+        raise InputError("Tensor and sequence parallelism are not supported. Use fsdp2.yaml or context_parallel.yaml.")
     if args.optimizer == "muon" and topology.is_deepspeed:
         raise InputError("Muon needs whole matrices, which DeepSpeed flattens. Use FSDP2, or --optimizer adamw.")
     if args.skip_spikes and topology.is_deepspeed:
@@ -83,6 +85,13 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
         if rows_fill:
             raise InputError(message)
         logger.warning(message)
+
+
+def check_splitting(model: torch.nn.Module, collator: object, topology: Topology) -> None:
+    length, ranks = getattr(collator, "max_length", sys.maxsize), topology.context_size
+    if ranks > 1 and (obstacle := obstacle_to_splitting(model, ranks, length)):
+        name = class_name(bare_model(model))
+        raise InputError(f"Context parallelism cannot split the rows of {name} over {ranks} devices. {obstacle}.")
 
 
 @contextlib.contextmanager

@@ -1,0 +1,181 @@
+"""--branch_from, and a longer --max_length."""
+
+import collections
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+from hf_pretrain.training.run import TrainingRun
+
+from ..launching import final_weights, flags, history, run_recipe
+from ..parts import counting_tokenizer, distinct_documents, make_model, make_tokenizer, write_jsonl
+
+pytestmark = pytest.mark.xdist_group("branches")
+
+PARENT = "--max_steps 6 --save_steps 2 --keep_every 2 --logging_steps 1 --num_previews 0 --dropout 0.1"
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def branch(parent, folder, more="", recipe="causal_lm"):
+    return run_recipe(recipe, ["--branch_from", parent, "--output_dir", folder, *more.split()])
+
+
+@pytest.fixture(scope="module")
+def parent(text_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("branches") / "plateau"
+    assert run_recipe("causal_lm", flags(text_file, folder, PARENT)) == 0
+    before = snapshot(folder)
+    yield folder
+    assert snapshot(folder) == before
+
+
+def test_with_no_change_it_gives_the_parents_weights(parent, tmp_path):
+    assert branch(parent / "checkpoint-2", tmp_path) == 0
+    assert final_weights(tmp_path) == final_weights(parent)
+    assert "a branch of plateau, from step 2" in (tmp_path / "train.log").read_text()
+    assert "| Branched from | plateau, at step 2 |" in (tmp_path / "README.md").read_text()
+    own, theirs = (read(run / "checkpoint-6/checkpoint.json") for run in (tmp_path, parent))
+    assert own["run"] != theirs["run"] and own["kept"] == [4, 6] and str(parent) not in json.dumps(own)
+
+
+def test_so_does_a_plain_loop(text_file, tmp_path):
+    run_recipe("accelerate_loop", flags(text_file, tmp_path / "parent", PARENT))
+    assert branch(tmp_path / "parent/checkpoint-4", tmp_path / "branch", recipe="accelerate_loop") == 0
+    assert final_weights(tmp_path / "branch") == final_weights(tmp_path / "parent")
+
+
+def test_it_resumes_without_its_parent_and_keeps_the_held_out_text(parent, text_file, tmp_path):
+    more = write_jsonl(tmp_path / "more.jsonl", distinct_documents(100))
+    words = f"--train_file {more} {text_file} --train_weights 1 2 --max_length 80 --max_steps 8 --isolate_documents"
+    start = shutil.copytree(parent, tmp_path / "copy") / "checkpoint-2"
+    assert branch(start, tmp_path / "whole", words) == 0
+    shutil.rmtree(start.parent)
+    shutil.copytree(tmp_path / "whole/checkpoint-4", tmp_path / "cut/checkpoint-4")
+    assert branch(start, tmp_path / "cut", words) == 0
+    assert final_weights(tmp_path / "cut") == final_weights(tmp_path / "whole")
+    for name in ("config.json", "tokenizer_config.json"):
+        assert read(tmp_path / "cut" / name) == read(tmp_path / "whole" / name)
+    own, theirs = (read(run / "checkpoint-4/checkpoint.json")["corpora"] for run in (tmp_path / "cut", parent))
+    assert own["splits"]["text"] == theirs["splits"]["text"] and "more" in own["splits"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--max_steps 2", "give --max_steps 104"),
+        ("--max_tokens 100 --dry_run", "nothing left to train on"),
+        ("--seed 1", "--seed cannot change"),
+        ("--validation_share 0.1", "--validation_share cannot change"),
+        ("--model_size small", "cannot become small"),
+        ("--output_dir {parent}", "is the parent's"),
+        ("--output_dir {parent}/checkpoint-4/inside", "is the parent's"),
+        ("--output_dir {tmp}/other", "no branch of"),
+        ("--branch_from {parent}/checkpoint-3", "does not exist"),
+        ("--train_file {tmp}/text.jsonl", "not the one that the parent read"),
+    ],
+)
+def test_what_a_branch_cannot_do_is_refused(more, message, parent, tmp_path, capsys):
+    shutil.copytree(parent / "checkpoint-2", tmp_path / "other/checkpoint-2")
+    write_jsonl(tmp_path / "text.jsonl", distinct_documents(100))
+    assert branch(parent / "checkpoint-4", tmp_path / "run", more.format(parent=parent, tmp=tmp_path)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_length_in_tokens_counts_the_parents_shorter_rows(parent, tmp_path):
+    branch(parent / "checkpoint-4", tmp_path, "--max_length 64 --max_tokens 1024")
+    last = [line for line in history(tmp_path) if "tokens_seen" in line][-1]
+    assert (last["step"], last["tokens_seen"]) == (8, pytest.approx(1024, abs=64))  # A step keeps its 128 tokens.
+
+
+def test_a_branch_of_a_remote_run(text_file, tmp_path):
+    run_recipe("causal_lm", flags(text_file, tmp_path / "parent", f"{PARENT} --remote_dir file://{tmp_path}/one"))
+    before, more = snapshot(tmp_path / "one"), f"--train_file {text_file} --remote_dir file://{tmp_path}/two"
+    assert branch(f"file://{tmp_path}/one/checkpoint-2", tmp_path / "branch", more) == 0
+    assert final_weights(tmp_path / "branch") == final_weights(tmp_path / "parent")
+    assert snapshot(tmp_path / "one") == before and not (tmp_path / "branch/.parent").exists()
+    assert branch(f"file://{tmp_path}/one/checkpoint-2", tmp_path / "new-machine", more) == 0
+    assert "no step is left" in (tmp_path / "new-machine/train.log").read_text()
+
+
+@pytest.mark.parametrize(("recipe", "more"), [("causal_lm", ""), ("causal_lm", "--streaming"), ("bart", "")])
+def test_no_text_is_repeated_or_lost_in_the_epoch(recipe, more, tmp_path):
+    """Each word occurs once. A branch changes the length, and a branch of that one changes it again."""
+    counting_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    texts = [" ".join(f"w{n}" for n in range(first, first + 57)) for first in range(105, 2900, 57)]
+    text, seen, stock = write_jsonl(tmp_path / "text.jsonl", texts), [], TrainingRun.add_micro_batch
+
+    def note(run, batch, loss):
+        seen.extend(row[row >= 105].tolist() for row in batch["labels"])
+        stock(run, batch, loss)
+
+    with mock.patch.object(TrainingRun, "add_micro_batch", note):
+        more += f" --tokenizer_name {tmp_path}/tokenizer --max_steps 6 --num_previews 0 --regroup_by_length false"
+        assert run_recipe(recipe, flags(text, tmp_path / "a", more)) == 0
+        assert branch(tmp_path / "a", tmp_path / "b", "--max_length 50 --max_steps 10", recipe) == 0
+        assert run_recipe(recipe, ["--output_dir", tmp_path / "b", "--max_steps", 12]) == 0
+        assert branch(tmp_path / "b", tmp_path / "c", "--max_length 24 --max_steps 40", recipe) == 0
+    words = np.concatenate(seen)
+    assert len(set(words)) == 57 * (len(texts) - 1) < len(words)  # One document is held out.
+    assert collections.Counter(words[: len(set(words))]).most_common(1)[0][1] == 1
+
+
+def assert_has_context(folder, length):
+    model, tokenizer = tf.AutoModelForCausalLM.from_pretrained(folder), tf.AutoTokenizer.from_pretrained(folder)
+    assert model.config.max_position_embeddings >= tokenizer.model_max_length == length
+    ids = tokenizer("你好" * length, truncation=True, return_tensors="pt")["input_ids"]
+    assert ids.shape[1] == length and model(ids).logits.isfinite().all()
+    assert f"eval_loss_position_{length // 2}_{length}" in read(folder / "eval_results.json")
+    return model
+
+
+def test_a_longer_branch_says_so_everywhere_and_a_shorter_one_keeps_it(parent, tmp_path):
+    branch(parent / "checkpoint-4", tmp_path / "long", "--max_length 128")
+    model, short = assert_has_context(tmp_path / "long", 128), tf.AutoModelForCausalLM.from_pretrained(parent)
+    slowest = [one.model.rotary_emb.inv_freq[-1] for one in (short, model)]
+    torch.testing.assert_close(32 * slowest[0], 128 * slowest[1], rtol=1e-4, atol=0)
+    assert "| Context extended from | 32 tokens |" in (tmp_path / "long/README.md").read_text()
+    branch(tmp_path / "long/checkpoint-6", tmp_path / "short", "--max_length 32 --max_steps 7")
+    assert read(tmp_path / "short/config.json") == read(tmp_path / "long/config.json")
+    assert read(tmp_path / "short/tokenizer_config.json")["model_max_length"] == 128
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("config", "more", "wanted"),
+    [
+        ({}, "", {"rope_theta": round(1e4 * 4 ** (8 / 6))}),
+        ({"rope_parameters": YARN}, "--use_peft", YARN | {"factor": 8.0}),
+        ({}, "--config_overrides rope_theta=777777", {"rope_theta": 777777}),
+    ],
+)
+def test_a_continued_run_gets_a_longer_context_and_resumes(config, more, wanted, text_file, tmp_path):
+    tokenizer = make_tokenizer("wordpiece")
+    make_model("llama", tokenizer, max_position_embeddings=32, **config).save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+    (path := tmp_path / "start/tokenizer_config.json").write_text(json.dumps(read(path) | {"model_max_length": 32}))
+    more += f" --model_name_or_path {tmp_path}/start --max_length 128 --max_steps 2 --save_steps 1 --num_previews 0"
+    assert run_recipe("causal_lm", flags(text_file, tmp_path / "run", more)) == 0
+    assert assert_has_context(tmp_path / "run", 128).config.rope_parameters.items() >= wanted.items()
+    shutil.copytree(tmp_path / "run/checkpoint-1", tmp_path / "cut/checkpoint-1")
+    assert run_recipe("causal_lm", flags(text_file, tmp_path / "cut", more)) == 0
+    assert final_weights(tmp_path / "cut") == final_weights(tmp_path / "run")
+
+
+def test_learned_positions_cannot_grow(text_file, tmp_path, capsys):
+    run_recipe("bart", flags(text_file, tmp_path / "parent", "--max_steps 1 --num_previews 0"))
+    assert branch(tmp_path / "parent", tmp_path / "long", "--max_length 1024 --max_steps 2", "bart") == 2
+    assert "the model has 512 positions" in capsys.readouterr().err
