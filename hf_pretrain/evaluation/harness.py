@@ -9,10 +9,11 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from ..collators.base import Collator
 from ..distributed.collectives import gather, rank, vote, world_size
 from ..errors import InputError
-from ..interfaces import TextCollator
 from ..modeling.facts import bare_model
+from ..modeling.token_ids import ids_of, name_roles
 from .evaluation import Evaluation
 
 Response = TypeVar("Response")
@@ -27,15 +28,17 @@ class LiveModel(HFLM):
         is_trial: Check every request, but run only the first of each kind.
     """
 
-    def __init__(self, evaluation: Evaluation, collator: TextCollator, is_trial: bool) -> None:
+    def __init__(self, evaluation: Evaluation, collator: Collator, is_trial: bool) -> None:
         self._evaluation, self._is_trial, kind = evaluation, is_trial, evaluation.device.type
         self._is_sharded = evaluation.topology.weight_shards > 1
         self._batch_tokens = evaluation.batch_size * collator.max_length
+        tokenizer = copy.deepcopy(collator.tokenizer)  # It may be given a pad token.
+        name_roles(tokenizer, ids_of(collator))
         with mock.patch.object(bare_model(evaluation.model), "tie_weights", bool):  # It would undo FSDP2's own ties.
             super().__init__(
                 evaluation.model,
                 backend="causal" if evaluation.loss_computer.causal else "seq2seq",
-                tokenizer=copy.deepcopy(collator.tokenizer),  # It may be given a pad token.
+                tokenizer=tokenizer,
                 batch_size=evaluation.batch_size,
                 softmax_dtype=torch.float32,
                 mixed_precision_dtype=torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None,

@@ -65,8 +65,8 @@ class _ByPosition:
             places = batch.get("position_ids", torch.arange(batch["labels"].shape[1]))
             is_scored = shifted(batch["labels"]) != IGNORE_INDEX
             if places.ndim <= 2:
-                ranges = np.searchsorted(self._ends[:-1], places.expand_as(is_scored)[is_scored], side="right")
-                self._sums += [np.bincount(ranges, one, len(self._ends)) for one in (score.losses.cpu(), None)]
+                ranges = np.searchsorted(self._ends[:-1], places.expand_as(is_scored)[is_scored].numpy(), side="right")
+                self._sums += [np.bincount(ranges, one, len(self._ends)) for one in (score.losses.cpu().numpy(), None)]
 
     def results(self) -> dict[str, float]:
         ranges = zip([0, *self._ends], self._ends, *np.sum(gather(self._sums), axis=0).tolist(), strict=False)

@@ -19,9 +19,10 @@ import numpy as np
 import torch
 from accelerate.utils import patch_environment
 
+from ..collators.base import Collator
 from ..distributed.collectives import on_all, on_main, rank
 from ..errors import InputError, first_line
-from ..interfaces import Json, TextCollator
+from ..interfaces import Json
 from ..modeling.facts import bare_model, class_name, config_of, is_causal
 from ..modeling.probing import probing
 from ..modeling.tensors import reshard
@@ -47,7 +48,7 @@ class Tasks:
         if importlib.util.find_spec("lm_eval") is None:
             raise InputError('--eval_tasks needs lm-eval. Install it with: pip install "hf_pretrain[tasks]"')
         generates = is_causal(model, collator) or getattr(config_of(model), "is_encoder_decoder", False)
-        if not generates or not isinstance(collator, TextCollator):
+        if not generates or not isinstance(collator, Collator):
             raise InputError(
                 f"lm-eval cannot score {class_name(bare_model(model))}: it needs a causal or an encoder-decoder model, "
                 "with one of our text collators. Leave out --eval_tasks."
@@ -72,7 +73,7 @@ class Tasks:
         """`limit` is the most examples for each name. The tasks of a group share them."""
         from .harness import LiveModel
 
-        assert isinstance(evaluation.collator, TextCollator)
+        assert isinstance(evaluation.collator, Collator)
         results: dict[str, float] = {}
         with probing(evaluation.model, evaluation.device, training=False), _quiet():
             model = LiveModel(evaluation, evaluation.collator, is_trial)

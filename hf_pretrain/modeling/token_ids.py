@@ -66,7 +66,7 @@ def apply_ids(model: torch.nn.Module, collator: object) -> None:
         forced = {k: v for k, v in forced.items() if getattr(target, k, None) is not None and not has_languages}
         own = {k: v for k, v in wanted.items() if target in (config, generation) or hasattr(target, k)}
         changed |= {name for name, token in (own | forced).items() if _set_id(target, name, token)}
-    _name_roles(collator.tokenizer, ids)
+    name_roles(collator.tokenizer, ids)
     if changed:
         logger.info("Changed the model's %s to what its batches have: %s.", ", ".join(sorted(changed)), wanted)
 
@@ -93,7 +93,7 @@ def _set_id(target: PreTrainedConfig | GenerationConfig, name: str, token: int |
     return current is not None
 
 
-def _name_roles(tokenizer: PreTrainedTokenizerBase, ids: TokenIds) -> None:
+def name_roles(tokenizer: PreTrainedTokenizerBase, ids: TokenIds) -> None:
     """A BERT tokenizer calls them cls and sep. The Trainer, and other tools, look for bos and eos."""
     for role, token in (("bos_token", ids.start), ("eos_token", ids.end)):
         if token is not None and getattr(tokenizer, role) is None:

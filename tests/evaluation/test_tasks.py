@@ -8,7 +8,7 @@ import yaml
 import hf_pretrain as hp
 
 from ..launching import final_weights, flags, history, run_recipe
-from ..parts import arguments, documents, make_model, make_tokenizer
+from ..parts import arguments, distinct_documents, documents, make_model, make_tokenizer, write_jsonl
 from ..tasks import examples, task_scores, write_task
 
 pytestmark = pytest.mark.xdist_group("tasks")
@@ -48,8 +48,6 @@ def test_a_few_examples_during_the_run_and_all_at_the_end(run, text_file, tmp_pa
 
 @pytest.mark.parametrize("more", ["", "--extend_vocab 5", "--use_peft"])
 def test_a_continued_run_shows_the_scores_before_and_after(more, run, tmp_path):
-    from ..parts import distinct_documents, write_jsonl
-
     text, task = write_jsonl(tmp_path / "text.jsonl", distinct_documents(100)), run.parent / "choice.yaml"
     more += f" --model_name_or_path {run} --max_steps 2 --learning_rate 1e-2 --eval_tasks {task} --num_previews 0"
     assert run_recipe("causal_lm", flags(text, tmp_path / "next", more)) == 0

@@ -35,7 +35,8 @@ def branch(parent, folder, more="", recipe="causal_lm"):
 @pytest.fixture(scope="module")
 def parent(text_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("branches") / "plateau"
-    assert run_recipe("causal_lm", flags(text_file, folder, PARENT)) == 0
+    more = f"{PARENT} --validation_file {write_jsonl(folder.parent / 'long.jsonl', distinct_documents(4, 5))}"
+    assert run_recipe("causal_lm", flags(text_file, folder, more)) == 0
     before = snapshot(folder)
     yield folder
     assert snapshot(folder) == before
@@ -94,9 +95,9 @@ def test_what_a_branch_cannot_do_is_refused(more, message, parent, tmp_path, cap
 
 
 def test_a_length_in_tokens_counts_the_parents_shorter_rows(parent, tmp_path):
-    branch(parent / "checkpoint-4", tmp_path, "--max_length 64 --max_tokens 1024")
+    branch(parent / "checkpoint-4", tmp_path, "--max_length 64 --max_tokens 1000")
     last = [line for line in history(tmp_path) if "tokens_seen" in line][-1]
-    assert (last["step"], last["tokens_seen"]) == (8, pytest.approx(1024, abs=64))  # A step keeps its 128 tokens.
+    assert (last["step"], last["tokens_seen"]) == (8, 1024)  # A step keeps its 128 tokens.
 
 
 def test_a_branch_of_a_remote_run(text_file, tmp_path):

@@ -1,0 +1,49 @@
+"""--eval_tasks on each back end, against lm-eval's own command."""
+
+import math
+import statistics
+
+import pytest
+
+from ..launching import history
+from ..tasks import KINDS, own_command, task_scores, write_task
+from .ranks import run
+from .runs import assert_identical, read, train, words
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    return [write_task(folder, name, **{"num_fewshot": 1} if name == "choice" else {}) for name in KINDS]
+
+
+def flag(tasks):
+    return f"--eval_tasks {' '.join(map(str, tasks))}"
+
+
+@pytest.mark.parametrize("backend", ["single", "fsdp2"])
+def test_the_scores_are_those_of_lm_eval(backend, tasks, finished, text, tmp_path):
+    precision = None if backend == "single" else "no"
+    train(text, folder := tmp_path / "run", "causal_lm", backend, more=flag(tasks), precision=precision).check()
+    assert_identical(folder, finished("causal_lm", backend, precision))
+    ours, (theirs, samples) = (
+        task_scores(read(folder / "eval_results.json")),
+        own_command(folder / "checkpoint-4", tasks, tmp_path),
+    )
+    assert len(theirs) >= 7 and {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4)
+
+    def bits(sample):
+        right = sample["doc"]["label"]
+        return -float(sample["filtered_resps"][right][0]) / math.log(2) / len(f" {sample['doc']['answer']}".encode())
+
+    assert ours["eval_task_choice_bits_per_byte"] == pytest.approx(statistics.fmean(map(bits, samples["choice"])))
+    assert len([line for line in history(folder) if task_scores(line)]) == 2
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("ddp", 3), ("context_parallel dp_shard=1", 2), ("zero3", 2)])
+def test_the_ranks_share_the_work_and_agree(backend, ranks, tasks, finished, text, tmp_path):
+    more, scores = f"{flag(tasks)} --model_name_or_path {finished('causal_lm')} --max_steps 1", []
+    for name, count in (("single", 1), (backend, ranks)):
+        run("causal_lm", words(text, tmp_path / name, "causal_lm", more=more), name, count, precision="no").check()
+        scores.append(task_scores(history(tmp_path / name)[0]))
+    assert scores[0] and scores[1] == pytest.approx(scores[0], rel=1e-4)
