@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
-from ..metrics.curves import draw
+from ..metrics.curves import draw, task_keys
 from ..metrics.history import read_history
+from ..metrics.results import as_columns, score_of
 from ..storage import explain_write_errors
 from ..text.display import printable
 
@@ -34,8 +35,11 @@ def run(args: argparse.Namespace) -> None:
         draw(runs, output, args.by)
 
     print(*(f"{column:>16}" for column in _COLUMNS), " run")
-    for name, history in runs.items():
-        latest = {key: value for line in history for key, value in line.items()}
+    ends = {name: {key: value for line in history for key, value in line.items()} for name, history in runs.items()}
+    for name, latest in ends.items():
         cells = (format(latest[key], style) if key in latest else "-" for key, style in _COLUMNS.items())
         print(*(f"{cell:>16}" for cell in cells), "", name)
+    keys = dict.fromkeys(key for latest in ends.values() for key in task_keys(latest))
+    if rows := [[key.removeprefix("eval_task_"), *(score_of(end, key) for end in ends.values())] for key in keys]:
+        print(as_columns([["Benchmark", *ends], *rows]))
     print(f"Drew {output}.")
