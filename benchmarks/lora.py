@@ -48,9 +48,9 @@ def publish_zeros(folder: Path, config: tf.LlamaConfig) -> None:
     train_tokenizer(list(python_documentation()), 1000, causal=True).save_pretrained(folder)
 
 
-def advised(flags: str) -> str:
-    """The batch that the dry run plans for an RTX 4090, or what it advises if that does not fit."""
-    words = ["-m", "hf_pretrain.recipes.causal_lm", *shlex.split(flags), "--dry_run", "--plan_gpus", "1xRTX 4090"]
+def advised(flags: str, gpus: str = "1xRTX 4090") -> str:
+    """The batch that the dry run plans, or what it advises if that does not fit."""
+    words = ["-m", "hf_pretrain.recipes.causal_lm", *shlex.split(flags), "--dry_run", "--plan_gpus", gpus]
     log = subprocess.check_output([sys.executable, *words], text=True)
     if advice := re.search(r"That does not fit. Use (.*), which takes", log):
         return advice[1].replace(", and", "")

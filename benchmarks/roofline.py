@@ -15,7 +15,8 @@ from tests.mock_gpu import costs, driver
 from .bench import in_new_process, table
 from .workloads import WORKLOADS, Contender, Steps, Workload, run_steps
 
-RANKS = {"DDP": 8, "FSDP2": 8, "T4": 1}
+RANKS = {"DDP": 8, "FSDP2": 8, "CP": 8, "HSDP": 16, "T4": 1}
+CONFIGS = {"FSDP2": "fsdp2", "CP": "context_parallel", "HSDP": "hsdp"}
 
 
 class Estimate(NamedTuple):
@@ -38,8 +39,8 @@ def estimate(
     """Call this in a new process. Two steps come first, in which the optimizer and DDP allocate their state."""
     if setup == "T4":
         driver.insert_t4()
-    if setup == "FSDP2":
-        os.environ.update(launcher_variables("fsdp2", RANKS[setup], None))
+    if setup in CONFIGS:
+        os.environ.update(launcher_variables(CONFIGS[setup], RANKS[setup], None))
     meter = costs.Roofline()
     with costs.without_values(RANKS[setup]):
         done = run_steps(workload, contender, range(2, 2 + steps), meter, RANKS[setup], text)
@@ -51,9 +52,9 @@ def estimate(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1])
     parser.add_argument("--trainers", nargs="+", choices=get_args(Contender), default=get_args(Contender))
-    parser.add_argument("--setup", choices=RANKS, default="DDP", help="One rank of 8 H100s, or one T4 for its memory.")
+    parser.add_argument("--setup", choices=RANKS, default="DDP", help="One rank of 8 or 16 H100s, or one T4.")
     parser.add_argument("--profile", action="store_true", help="Also list the operators that take the longest.")
     args = parser.parse_args()
     if not driver.is_loaded():

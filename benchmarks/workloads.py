@@ -43,6 +43,7 @@ WORKLOADS = {
     "1b": Workload("causal_lm", "--model_size 1b", 16),
     "3b": Workload("causal_lm", "--model_size 3b --config_overrides vocab_size=50048", 8),
     "BART base": Workload("bart", "--model_size base --max_length 512 --vocab_size 32000", 32),
+    "1b, long": Workload("causal_lm", "--model_size 1b --max_length 32768", 2),  # Only when asked for: it needs shards.
 }
 
 
@@ -109,7 +110,7 @@ def run_steps(
         starts = range(steps.start * plan.global_batch, steps.stop * plan.global_batch, batch[0])
         rows = [range(at, at + batch[0]) for at in starts]
         job = flops([collator(stream.__getitems__(indices)) for indices in rows]) / ranks
-        own = flops(seen[steps.start * batch[1] :])
+        own = flops(seen[steps.start * batch[1] :]) / machine.topology.context_size
         results.append(Steps(f"{batch[0]} x {batch[1]}", own / len(steps), job / len(steps), *planned))
 
     with tempfile.TemporaryDirectory() as folder:

@@ -7,8 +7,8 @@ It also serves rows that are split over the ranks of a `context_group`, which th
 
 import functools
 import math
-import types
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,12 @@ from ..compat.modules import all_to_all, varlen_causal_attention
 Attention = Callable[..., tuple[torch.Tensor, None]]
 
 _LARGEST_HEAD = 192  # Above it, FlashAttention has no backward pass on some cards.
+
+
+class _SomeHeads(NamedTuple):
+    """What transformers reads of an attention module."""
+
+    num_key_value_groups: int
 
 
 def install() -> None:
@@ -78,7 +84,7 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if context_group is not None:
         query, key, value = _whole_rows(query, key, value, context_group)
-        module = types.SimpleNamespace(num_key_value_groups=query.shape[1] // key.shape[1])
+        module = _SomeHeads(query.shape[1] // key.shape[1])
         output = _attention(stock, module, query, key, value, attention_mask, dropout, scaling, True, None, **others)[0]
         return _whole_heads(output, context_group), None
     dtype = torch.get_autocast_dtype("cuda") if query.is_cuda and torch.is_autocast_enabled("cuda") else query.dtype

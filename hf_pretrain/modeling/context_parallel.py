@@ -13,22 +13,25 @@ from ..device_batch import on_host, to_device
 from ..errors import InputError
 from ..interfaces import Batch
 from . import attention
+from .config import rope_parameters
 from .facts import bare_model, class_name, config_of
 from .inputs import DECODERS, Inputs, isolating_mask, pads_last
+
+SPLITTABLE = DECODERS - {"Gemma2ForCausalLM"}  # SDPA cannot cap its scores.
 
 
 def obstacle_to_splitting(model: torch.nn.Module, ranks: int, max_length: int) -> str | None:
     """Why the model's rows cannot be split over so many ranks, and what to do about it."""
     name, config = class_name(bare_model(model)), config_of(bare_model(model))
-    if config is None or name not in DECODERS or not getattr(config, "is_causal", True):
-        return f"It splits only {', '.join(sorted(DECODERS))}. Use fsdp2.yaml"
+    if config is None or name not in SPLITTABLE or not getattr(config, "is_causal", True):
+        return f"It splits only {', '.join(sorted(SPLITTABLE))}. Use fsdp2.yaml"
     heads, window = config.num_attention_heads, getattr(config, "sliding_window", None) or max_length
+    rope = rope_parameters(config) or {}
     obstacles = {
         f"Give a --parallelism_config_cp_size that divides its {heads} heads": heads % ranks,
         "It needs --attn_implementation sdpa": attention_implementation(config) not in ("sdpa", ""),
         f"The model's sliding window of {window} is shorter than a row. Use fsdp2.yaml": window < max_length,
-        "LongRoPE would differ from rank to rank. Use fsdp2.yaml": "longrope"
-        in str(vars(config).get("rope_parameters")),
+        "LongRoPE would differ from rank to rank. Use fsdp2.yaml": rope.get("rope_type") == "longrope",
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 

@@ -32,7 +32,7 @@ from ..evaluation.tasks import Tasks
 from ..interfaces import CollateFn, HasTokenizer, MapDataset, ModelLoader, tokenizer_of
 from ..metrics.curves import task_keys
 from ..metrics.history import History
-from ..metrics.results import as_columns, results_table
+from ..metrics.results import as_columns, results_table, tasks_table
 from ..modeling.init import initialize_output_bias
 from ..modeling.lora import train_in_fp32
 from ..modeling.token_ids import adopt_decoder_start
@@ -326,7 +326,8 @@ class Recipe(Generic[Arguments]):
         if rank() == 0:
             path = folder / ("evaluation.json" if (folder / SETTINGS).exists() else "eval_results.json")
             write_json(path, results)
-            logger.info("Results, also in %s:\n%s", path, as_columns(results_table({}, results)))
+            tables = filter(None, (table({}, results) for table in (results_table, tasks_table)))
+            logger.info("Results, also in %s:\n%s", path, "\n".join(map(as_columns, tables)))
         return results
 
     # 6. Run, with a plain loop

@@ -53,6 +53,7 @@ def test_a_model_that_does_not_compile_trains_eagerly_after_one_line(tmp_path, c
     [
         ("causal_lm", "ddp", "--gradient_checkpointing"),
         ("causal_lm", "fsdp2", "--use_peft --lora_dropout 0 --learning_rate 0.01 --isolate_documents false"),
+        ("causal_lm", "context_parallel dp_shard=1", ""),
         ("accelerate_loop", "ddp", ""),
     ],
 )

@@ -12,7 +12,7 @@ from safetensors import safe_open
 import hf_pretrain as hp
 from hf_pretrain.checkpointing.checkpoint import Checkpoint
 from hf_pretrain.loss.computer import LossComputer
-from hf_pretrain.modeling.inputs import DECODERS
+from hf_pretrain.modeling.context_parallel import SPLITTABLE
 
 from ..launching import history
 from ..parts import arguments, documents, make_model, make_tokenizer
@@ -80,9 +80,8 @@ def score_every_family():
     positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1, 2, 3]])
     ids = torch.arange(200, 213)[None]
     changed = torch.where(torch.arange(13) < 4, ids + 20, ids)
-    for kind in (name.removesuffix("ForCausalLM").removesuffix("LMHeadModel").lower() for name in sorted(DECODERS)):
-        changes = {"attn_logit_softcapping": None, "_attn_implementation": "sdpa"} if kind == "gemma2" else {}
-        computer = LossComputer(make_model(kind.replace("neox", "_neox"), tokenizer, **changes))
+    for kind in (name.removesuffix("ForCausalLM").removesuffix("LMHeadModel").lower() for name in sorted(SPLITTABLE)):
+        computer = LossComputer(make_model(kind.replace("neox", "_neox"), tokenizer))
 
         def losses(ids, group, computer=computer):
             computer.context_group, parts = group, [None, None]
@@ -101,7 +100,8 @@ def test_changing_one_document_leaves_the_losses_of_the_others():
 
 
 PAIRS = """
-import datasets, evaluate
+import datasets
+import evaluate
 class Pairs(evaluate.Metric):
     def _info(self):
         ids = datasets.Features(predictions=datasets.Value('int64'), references=datasets.Value('int64'))

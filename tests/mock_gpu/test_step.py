@@ -7,7 +7,7 @@ import pytest
 from benchmarks import lora
 from benchmarks.bench import in_new_process
 from benchmarks.roofline import estimate
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COMMON, WORKLOADS
 
 from ..parts import distinct_documents, write_jsonl
 
@@ -46,11 +46,18 @@ def test_isolating_documents_costs_nothing(step):
 CELLS = [(name, setup) for name in ("125m", "1b", "3b", "BART base") for setup in ("DDP", "FSDP2")]
 
 
-@pytest.mark.parametrize(("name", "setup"), [*CELLS, ("125m", "T4")])
+@pytest.mark.parametrize(("name", "setup"), [*CELLS, ("125m", "T4"), ("1b, long", "CP")])
 def test_the_plan_covers_the_reserved_memory_closely(name, setup, step):
     found = step(name, setup)
     assert 1 <= found.steps.planned_bytes / found.reserved_bytes <= 1.25
     assert any("attention" in operator for operator in found.by_operator)  # The math kernel has no such operator.
+
+
+def test_rows_of_32768_tokens_fit_with_the_advised_config(step):
+    advice = lora.advised(f"{COMMON} {WORKLOADS['1b, long'].flags} --global_batch_size 16", "8xH100")
+    assert advice == "accelerate launch --config_file accelerate_configs/fsdp2.yaml"
+    found = step("1b, long", "FSDP2")
+    assert found.reserved_bytes <= found.steps.planned_bytes <= min(1.25 * found.reserved_bytes, 78e9)
 
 
 @pytest.mark.parametrize(("setup", "most"), [("LoRA", 22e9), ("QLoRA", 8e9)])
