@@ -53,7 +53,7 @@ def changes(history: History) -> dict[int, str]:
     marks = {int(line["stage_start"]) - 1: f"stage {line['stage']}" for line in history if "stage_start" in line}
     evaluations = [line for line in history if "eval_loss" in line]
     for earlier, later in itertools.pairwise(evaluations):
-        if corpus_names(earlier) != corpus_names(later) and corpus_names(earlier):
+        if set(corpus_names(earlier)) != set(corpus_names(later)) and corpus_names(earlier):
             step = next((step for step in marks if earlier["step"] <= step < later["step"]), earlier["step"])
             marks[step] = ", ".join(filter(None, [marks.get(step), "other corpora"]))
     return marks
@@ -97,9 +97,10 @@ def draw(runs: Mapping[str, History], path: Path, axis: str = "step") -> "Figure
                     if x:
                         colour, title = (kind, label) if len(runs) == 1 else (number, f"{name}: {label}")
                         style = "." if style == "-" and len(x) == 1 else style
-                        panel.plot(x, y, style, color=f"C{colour}", label=" " + title, markersize=4.5, linewidth=1.3)
+                        look = {"color": f"C{colour}", "zorder": 3 + 1 / (1 + number)}  # A parent covers its branches.
+                        panel.plot(x, y, style, label=" " + title, markersize=4.5, linewidth=1.3, **look)
                         if len(errors := series(history, f"{key}_stderr", axis)[1]) == len(y):
-                            panel.errorbar(x, y, errors, fmt="none", color=f"C{colour}", linewidth=0.8)
+                            panel.errorbar(x, y, errors, fmt="none", linewidth=0.8, **look)
                 for step, label in changes(history).items():
                     (at,), _ = series([*history, {"step": step, "change": 0}], "change", axis)
                     panel.axvline(at, color="0.5", linestyle="--", linewidth=0.8)
@@ -137,7 +138,7 @@ def _styles(metric: str, history: History) -> dict[str, tuple[str, str]]:
     if metric not in PER_CORPUS:
         return {metric: ("benchmark, with its standard error", "o-")}
     styles = {metric: ("training", "-"), f"eval_{metric}": ("held out", "o")}
-    corpora = list(dict.fromkeys(name for line in history for name in corpus_names(line)))
+    corpora = sorted({name for line in history for name in corpus_names(line)})
     if len(corpora) > 1:
         for name, marker in zip(corpora, itertools.cycle(["s--", "^--", "D--", "v--"])):
             styles[f"eval_{name}_{metric}"] = name, marker

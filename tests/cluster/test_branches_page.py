@@ -4,6 +4,8 @@ import re
 import shlex
 
 from hf_pretrain.cli import main
+from hf_pretrain.metrics.curves import changes
+from hf_pretrain.metrics.history import read_history
 
 from ..launching import ROOT
 from ..parts import distinct_documents, write_jsonl
@@ -18,7 +20,7 @@ PAGE = ROOT / "docs/branches.md"
 
 def test_from_a_plateau_to_two_decays_a_mean_and_long_rows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for seed, name in enumerate(("wiki", "stories")):
+    for seed, name in enumerate(("wiki", "stories", "books")):
         write_jsonl(tmp_path / f"{name}.jsonl", distinct_documents(100, seed, sentences=40))
     write_task(tmp_path, "quiz").write_text(blocks(PAGE, "yaml")[0])
     outputs = {}
@@ -39,4 +41,5 @@ def test_from_a_plateau_to_two_decays_a_mean_and_long_rows(tmp_path, monkeypatch
         card = (tmp_path / name / "README.md").read_text()
         assert "plateau, at step 6" in card and f"{scores[name]:.4f}" in card
         assert all(f"{share:.0%}" in card for share in shares)
+        assert changes(read_history(tmp_path / name)) == {6: "stage 2"}
     assert_has_context(tmp_path / "long", 512)
