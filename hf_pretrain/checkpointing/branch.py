@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..remote.paths import is_url
 from ..storage import digest
 from .checkpoint import Checkpoint
-from .manifest import DamagedCheckpoint, run_of, step_of
+from .manifest import SETTINGS, DamagedCheckpoint, read_settings, run_of, step_of
 from .resume import newest_checkpoint
 
 _PARENTS_OWN = ("kept", "best_step", "before_spikes")  # They name checkpoints in its folder.
@@ -49,10 +49,12 @@ def check_is_branch(checkpoint: Checkpoint, named: str) -> None:
 
 def check_apart(named: str, output_dir: str, remote_dir: str | None) -> None:
     """Call this before anything is written."""
+    parent = _parts(named)
+    runs = [parent[:-1] if step_of(parent[-1]) is not None else parent]
+    if not is_url(named) and (mirror := read_settings(Path("/".join(runs[0]), SETTINGS)).get("remote_dir")):
+        runs.append(_parts(mirror))
     for flag, place in (("output_dir", output_dir), ("remote_dir", remote_dir)):
-        own, parent = (_parts(name) for name in (place or "", named))
-        run = parent[:-1] if step_of(parent[-1]) is not None else parent
-        if place and (own == run or own[: len(parent)] == parent != run):
+        if place and ((own := _parts(place)) in runs or own[: len(parent)] == parent != runs[0]):
             raise InputError(f"--{flag} {place} is the parent's. A branch is a new run: choose another.")
 
 

@@ -17,7 +17,7 @@ _ADVICE = "Use the settings and the tokenizer that made it, or start a new run i
 # These leave the meaning of the weights as it is, or are rewritten by transformers itself.
 _FREE_FIELDS = frozenset(
     "architectures transformers_version dtype torch_dtype use_cache max_position_embeddings init_std initializer_range "
-    "max_context router_aux_loss_coef id2label label2id problem_type return_dict".split()
+    "max_context trained_length router_aux_loss_coef id2label label2id problem_type return_dict".split()
 )
 _FREE_WORDS = ("drop", "token_id", "output_", "checkpointing")
 

@@ -34,12 +34,13 @@ class MixtureState:
 
     def check_same_texts(self, stored: Json) -> None:
         """For a branch. In a corpus that has been edited, the text that the parent has seen cannot be found."""
-        texts = {corpus.get("name"): corpus["fingerprint"].get("text") for corpus in stored["corpora"]}
+        texts = {corpus.get("name"): _text(corpus["fingerprint"]) for corpus in stored["corpora"]}
         for name, own in zip(self.stream.names, self.fingerprints, strict=True):
-            if name in texts and own.get("text") not in texts.values():
+            if name in texts and _text(own) not in texts.values():
                 raise InputError(
                     f"The corpus {name} is not the one that the parent read, so the branch might repeat its text. Put "
-                    "it back and give new text as another --train_file, or go on with --accept_data_change."
+                    "it back, or go on with --accept_data_change. New text can be another --train_file, unless the "
+                    "parent joined its files into one corpus."
                 )
 
     def restore(self, stored: Json, samples: int, branches: bool = False) -> None:
@@ -142,6 +143,11 @@ class MixtureState:
                     found[number] = old
         fresh = iter(range(len(corpora), len(corpora) + len(found)))
         return [next(fresh) if corpus is None else corpus["order"] for corpus in found]
+
+
+def _text(fingerprint: Json) -> object:
+    """Only our own datasets tell their text apart from how it is cut."""
+    return fingerprint.get("text", fingerprint)
 
 
 def _capacity(fingerprint: Json) -> int:

@@ -56,7 +56,7 @@ class _ByPosition:
     """For a causal model: the loss by how many tokens a prediction can see. Each range ends at twice the last."""
 
     def __init__(self, evaluation: Evaluation) -> None:
-        longest = getattr(evaluation.collator, "max_length", 0) * evaluation.loss_computer.causal
+        longest = (getattr(evaluation.collator, "max_length", None) or 0) * evaluation.loss_computer.causal
         self._ends = [longest >> halvings for halvings in range(5, -1, -1) if longest >> halvings >= 8]
         self._sums = np.zeros((2, len(self._ends)))
 

@@ -1,4 +1,7 @@
-"""Give a trained model a longer context, and keep it at each resume."""
+"""Give a trained model a longer context, and keep it at each resume.
+
+A config may allow more positions than its model has seen. So ours also have `trained_length`.
+"""
 
 import logging
 from pathlib import Path
@@ -6,7 +9,6 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from ..checkpointing.checkpoint import Checkpoint
-from ..checkpointing.manifest import SETTINGS, read_settings
 from ..errors import InputError
 from ..interfaces import Json
 from ..modeling.config import rope_parameters, stretch_rope
@@ -20,16 +22,21 @@ def fit_context(config: PreTrainedConfig, args: RecipeArguments, checkpoint: Che
     """Set the config's positions and RoPE. Returns the length that the model had, if this start makes it longer."""
     text, sets_rope = config.get_text_config(), "rope" in given.get("config_overrides", "")
     wanted = getattr(text, "max_position_embeddings", None) or 0
+    if rope_parameters(text) and not args.model_name_or_path:
+        text.trained_length = (
+            checkpoint and checkpoint.is_parent and stored_length(checkpoint.path)
+        ) or args.max_length
     if checkpoint and (checkpoint.metadata.parent or checkpoint.metadata.short_length):
-        _keep_stored(text, checkpoint.path, keeps_rope=not (checkpoint.is_parent and sets_rope))
+        _keep_stored(text, checkpoint.path / "config.json", keeps_rope=not (checkpoint.is_parent and sets_rope))
     is_new = checkpoint.is_parent if checkpoint else args.model_name_or_path and args.trains
-    if not is_new or not (rope := rope_parameters(text)) or "max_length" not in given:
-        return 0  # `check_model` refuses rows that are longer than a table of learned positions.
-    positions = text.max_position_embeddings
-    length = min(positions, _own_length(args, checkpoint) or positions)
+    rope, positions = rope_parameters(text), getattr(text, "max_position_embeddings", None) or 0
+    if not (is_new and rope and positions) or (args.max_length > positions and "max_length" not in given):
+        return 0  # `check_model` refuses rows that are too long.
+    length = min(positions, getattr(text, "trained_length", positions))
     text.max_position_embeddings = max(positions, wanted, args.max_length)
     if args.max_length <= length:
         return 0
+    text.trained_length = args.max_length
     if not sets_rope:
         if rope["rope_type"] == "longrope":
             raise InputError(
@@ -51,16 +58,7 @@ def stored_length(folder: Path) -> int:
     return read_json(path).get("model_max_length", 0) if path.exists() else 0
 
 
-def _own_length(args: RecipeArguments, checkpoint: Checkpoint | None) -> int:
-    """Of a model that we trained from nothing, the tokenizer has the rows' length. Its config may allow more."""
-    if checkpoint:
-        return 0 if args.model_name_or_path else stored_length(checkpoint.path)
-    folder = Path(str(args.model_name_or_path))
-    settings = read_settings(folder / SETTINGS) or read_settings(folder.parent / SETTINGS)
-    return stored_length(folder) if "max_length" in settings and not settings.get("model_name_or_path") else 0
-
-
-def _keep_stored(config: PreTrainedConfig, checkpoint: Path, keeps_rope: bool) -> None:
-    stored = read_json(checkpoint / "config.json")
-    names = ["max_position_embeddings", *["rope_parameters"] * keeps_rope]
+def _keep_stored(config: PreTrainedConfig, path: Path, keeps_rope: bool) -> None:
+    stored = read_json(path) if path.exists() else {}
+    names = ["max_position_embeddings", "trained_length", *["rope_parameters"] * keeps_rope]
     config.update({name: value for name, value in stored.get("text_config", stored).items() if name in names})

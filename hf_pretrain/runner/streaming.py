@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -84,7 +85,7 @@ class StreamedCorpora:
     tokenizer: PreTrainedTokenizerBase
     sources: Mapping[str, StreamSource]
     record: Json
-    branches: bool = False  # Then a new corpus may add to the held-out text.
+    branches: bool = False
 
     def __post_init__(self) -> None:
         self._samples: list[Path] = []
@@ -99,24 +100,27 @@ class StreamedCorpora:
         most = min(most, self.args.cache_bytes // _ERAS_IN_LIMIT // len(shares))
         # Twice what is evaluated on, since some rows are boilerplate. More would only slow the start and the filter.
         most = min(most, max(2 * ID_BYTES * self.args.max_eval_samples * self.args.max_length, _LEAST_HELD_OUT_SIZE))
-        folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
         sizes = self.record.setdefault("validation_sizes", {})  # They decide what is kept out of training.
+        earlier = {*sizes, *(name for name, own in self._own.items() if "held_out" in own)}
+        folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
         for name, one in validation.items():
             folders[name] = hold_out(one, self.tokenizer, sizes.setdefault(name, most))[0]
         self._samples += filter(None, folders.values())
         names = {name: source.name for name, source in {**self.sources, **validation}.items()}
         opened = {name: open_stored(folder, names[name]) for name, folder in folders.items() if folder}
         self._held_out = {name: corpus for name, corpus in opened.items() if corpus is not None}
+        if self.branches:
+            self._keep_parents_eras(sorted(self._held_out.keys() - earlier))
         return self._held_out
 
     def datasets(self, cuts: Mapping[str, Cut], windows: Json) -> list[EraDataset]:
         """`windows` says how the `cuts` cut. Call `held_out` first."""
-        args, hashes = self.args, self._ever_held_out()
-        held_out = HeldOutFilter(list(self._held_out.values()), hashes, Vocabulary.of(self.tokenizer).separator)
-        self._check("The text that is evaluated on", "filter", digest(sorted(held_out.hashes)))
+        args, without = self.args, functools.cache(self._filter_without)
+        self._check_filter(without())
+        filters = {name: without(*own.get("ignores", ())) for name, own in self._own.items()}
         seed = args.seed if args.data_seed is None else args.data_seed
         makers = [
-            EraMaker(source, self.tokenizer, held_out, cuts[name], self._own[name]["era_size"], seed)
+            EraMaker(source, self.tokenizer, filters[name], cuts[name], self._own[name]["era_size"], seed)
             for name, source in self.sources.items()
         ]
         stand_ins = [self._stand_in(maker) for maker in makers]
@@ -135,10 +139,26 @@ class StreamedCorpora:
             dataset.set_size(*own["size"][1:])
         return datasets
 
-    def _ever_held_out(self) -> list[np.ndarray]:
-        """The documents' hashes. Also of a corpus that has gone, and of those that an edit has moved out of reach."""
-        packed = [own["held_out"]["documents"] for own in self.record["corpora"].values() if "held_out" in own]
-        return list(map(unpack_numbers, packed + self.record.get("lost", [])))
+    def _keep_parents_eras(self, added: list[str]) -> None:
+        """A corpus of the parent ignores the held-out text that is `added`: without a copy, an era has other rows."""
+        self._check_filter(self._filter_without(*added))
+        del self.record["filter"]
+        for own in self.record["corpora"].values():
+            if added and "size" in own:
+                own["ignores"] = sorted({*own.get("ignores", ()), *added})
+        if gone := self._gone():
+            logger.warning(
+                "Without %s, text that quotes its held-out documents is no longer left out, so a part of the current "
+                "era may be repeated. To prevent that, keep it with a weight of 0.",
+                first_few(list(gone)),
+            )
+
+    def _filter_without(self, *names: str) -> HeldOutFilter:
+        """It knows the documents of a corpus that has gone, and those that an edit has moved out of reach."""
+        records = (own for name, own in self.record["corpora"].items() if "held_out" in own and name not in names)
+        packed = [own["held_out"]["documents"] for own in records] + self.record.get("lost", [])
+        corpora = [corpus for name, corpus in self._held_out.items() if name not in names]
+        return HeldOutFilter(corpora, list(map(unpack_numbers, packed)), Vocabulary.of(self.tokenizer).separator)
 
     def _gone(self) -> dict[str, Json]:
         """The records of the corpora that the run no longer names."""
@@ -158,10 +178,11 @@ class StreamedCorpora:
         own["files"] = packed
         return own
 
-    def _check(self, what: str, key: str, value: str) -> None:
-        if self.record.get(key, value) != value and not self.branches:
-            self._refuse(what.lower())
-        self.record[key] = value
+    def _check_filter(self, held_out: HeldOutFilter) -> None:
+        value = digest(sorted(held_out.hashes))
+        if self.record.get("filter", value) != value:
+            self._refuse("the text that is evaluated on")
+        self.record["filter"] = value
 
     def _refuse(self, change: str) -> None:
         if self.args.trains and not self.args.accept_data_change:

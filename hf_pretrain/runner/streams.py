@@ -57,6 +57,8 @@ class RecipeData:
         self._branches = branches
         self.args, self.record, self.switches = args, copy.deepcopy(stored.corpora), stored.switches
         self.whole_sources, validation = named_sources(args, built_in, self.record, self.switches)
+        if branches and stored.corpora.get("separate") is False and self.record["separate"]:
+            _check_may_separate(args)
         self.by_eras = self._reads_by_eras()
         self.sources = sampled(self.whole_sources) if args.dry_run and not args.streaming else self.whole_sources
         self.validation = sampled(validation) if args.dry_run and not self.by_eras else validation
@@ -249,6 +251,14 @@ def training_stream(
         stages=[dataclasses.replace(stage, unit="steps") for stage in stages],
         names=names,
     )
+
+
+def _check_may_separate(args: RecipeArguments) -> None:
+    if not args.accept_data_change:
+        raise InputError(
+            "The parent joined its files into one corpus, so the branch cannot give them weights and find the text "
+            "that was seen. Give no weights, or start each from its beginning with --accept_data_change."
+        )
 
 
 def _cut(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import DataCollatorForSeq2Seq
 
 import hf_pretrain as hp
 from hf_pretrain.metrics.curves import by_position, corpus_names
@@ -53,3 +54,10 @@ def test_a_subclass_with_its_own_noise_has_no_masked_results(tmp_path):
     tokenizer = make_tokenizer("wordpiece")
     trainer = hp.PretrainTrainer(make_model("bart", tokenizer), arguments(tmp_path), Copying(tokenizer, 32))
     assert "eval_masked_loss" not in trainer.evaluate(documents(3))
+
+
+def test_a_stock_collator_with_no_length_is_evaluated(tmp_path):
+    tokenizer, rows = make_tokenizer("wordpiece"), [{"input_ids": [200, 201, 202], "labels": [200, 201, 202]}] * 2
+    args, collator = arguments(tmp_path, remove_unused_columns=False), DataCollatorForSeq2Seq(tokenizer)
+    results = hp.PretrainTrainer(make_model("llama", tokenizer), args, collator).evaluate(rows)
+    assert results["eval_loss"] > 0 and not by_position(results)

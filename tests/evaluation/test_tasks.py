@@ -88,6 +88,13 @@ FAULTS = {
 }
 
 
+def test_it_is_explained_when_the_published_model_is_measured_apart(run, text_file, tmp_path, capsys):
+    task = write_task(tmp_path, **FAULTS["a long last answer"][1])
+    more = f"--model_name_or_path {run} --max_length 64 --max_steps 2 --eval_tasks {task}"
+    assert run_recipe("causal_lm", flags(text_file, tmp_path / "run", more)) == 2
+    assert "needs 1 to" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("recipe", "changes", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_bad_task_fails_before_step_1(recipe, changes, message, text_file, tmp_path, capsys):
     task = tmp_path / "typo.yaml" if changes is None else write_task(tmp_path, **changes)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers as tf
 
+from hf_pretrain.cli import main
 from hf_pretrain.training.run import TrainingRun
 
 from ..launching import final_weights, flags, history, run_recipe
@@ -77,6 +78,7 @@ def test_it_resumes_without_its_parent_and_keeps_the_held_out_text(parent, text_
     [
         ("--max_steps 2", "give --max_steps 104"),
         ("--max_tokens 100 --dry_run", "nothing left to train on"),
+        ("--branch_from {parent} --max_length 64 --max_steps 6", "give --max_steps 106"),
         ("--seed 1", "--seed cannot change"),
         ("--validation_share 0.1", "--validation_share cannot change"),
         ("--model_size small", "cannot become small"),
@@ -110,9 +112,39 @@ def test_a_branch_of_a_remote_run(text_file, tmp_path):
     assert "no step is left" in (tmp_path / "new-machine/train.log").read_text()
 
 
+def test_the_parents_remote_dir_and_overrides_are_kept_safe(text_file, tmp_path, capsys):
+    remote = f"--remote_dir file://{tmp_path}/one"
+    more = f"--max_steps 1 --num_previews 0 --config_overrides num_key_value_heads=1 {remote}"
+    run_recipe("causal_lm", flags(text_file, tmp_path / "parent", more))
+    before = snapshot(tmp_path / "one")
+    for more, message in ((remote, "is the parent's"), ("--config_overrides rope_theta=5", "heads=1,rope_theta=5")):
+        assert branch(tmp_path / "parent", tmp_path / "branch", f"--max_steps 2 {more}") == 2
+        assert message in capsys.readouterr().err and snapshot(tmp_path / "one") == before
+
+
+def test_a_longer_branch_stays_in_its_parents_stage_and_is_told_of_a_jump(text_file, tmp_path):
+    more = write_jsonl(tmp_path / "more.jsonl", distinct_documents(100))
+    words = f'--train_file {text_file} {more} --stages [{{"start":0.5,"weights":[0,1]}}] --max_steps 4'
+    run_recipe("causal_lm", flags(text_file, tmp_path / "parent", f"{words} --lr_scheduler_type constant"))
+    assert branch(tmp_path / "parent", tmp_path / "branch", "--max_steps 12 --logging_steps 1 --learning_rate 0.1") == 0
+    assert {line["stage_start"] for line in history(tmp_path / "branch") if "stage" in line} == {3}
+    assert "learning rate jumps" in (tmp_path / "branch/train.log").read_text()
+
+
+def test_files_that_the_parent_joined_get_no_weights(tmp_path, capsys):
+    files = [write_jsonl(tmp_path / f"{seed}.jsonl", distinct_documents(30, seed)) for seed in (0, 1)]
+    more = f"--train_file {files[0]} {files[1]} --max_documents 50 --max_steps 1 --num_previews 0"
+    run_recipe("causal_lm", flags(files[0], tmp_path / "parent", more))
+    assert branch(tmp_path / "parent", tmp_path / "branch", "--max_steps 2 --train_weights 1 2") == 2
+    assert "joined its files" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("recipe", "more"), [("causal_lm", ""), ("causal_lm", "--streaming"), ("bart", "")])
 def test_no_text_is_repeated_or_lost_in_the_epoch(recipe, more, tmp_path):
-    """Each word occurs once. A branch changes the length, and a branch of that one changes it again."""
+    """Each word occurs once. A branch changes the length, and a branch of that one changes it again.
+
+    If it streams, the first also adds a corpus that holds out a copy of a document in the parent's.
+    """
     counting_tokenizer().save_pretrained(tmp_path / "tokenizer")
     texts = [" ".join(f"w{n}" for n in range(first, first + 57)) for first in range(105, 2900, 57)]
     text, seen, stock = write_jsonl(tmp_path / "text.jsonl", texts), [], TrainingRun.add_micro_batch
@@ -124,7 +156,9 @@ def test_no_text_is_repeated_or_lost_in_the_epoch(recipe, more, tmp_path):
     with mock.patch.object(TrainingRun, "add_micro_batch", note):
         more += f" --tokenizer_name {tmp_path}/tokenizer --max_steps 6 --num_previews 0 --regroup_by_length false"
         assert run_recipe(recipe, flags(text, tmp_path / "a", more)) == 0
-        assert branch(tmp_path / "a", tmp_path / "b", "--max_length 50 --max_steps 10", recipe) == 0
+        copies = write_jsonl(tmp_path / "best.jsonl", texts[20:30])
+        added = f"--train_file {text} {copies} --train_weights 1 0" * ("--streaming" in more)
+        assert branch(tmp_path / "a", tmp_path / "b", f"--max_length 50 --max_steps 10 {added}", recipe) == 0
         assert run_recipe(recipe, ["--output_dir", tmp_path / "b", "--max_steps", 12]) == 0
         assert branch(tmp_path / "b", tmp_path / "c", "--max_length 24 --max_steps 40", recipe) == 0
     words = np.concatenate(seen)
@@ -150,6 +184,14 @@ def test_a_longer_branch_says_so_everywhere_and_a_shorter_one_keeps_it(parent, t
     branch(tmp_path / "long/checkpoint-6", tmp_path / "short", "--max_length 32 --max_steps 7")
     assert read(tmp_path / "short/config.json") == read(tmp_path / "long/config.json")
     assert read(tmp_path / "short/tokenizer_config.json")["model_max_length"] == 128
+
+
+def test_an_export_knows_its_length_through_two_stages(parent, text_file, tmp_path):
+    main(["export", str(parent / "checkpoint-4"), "--output", str(start := tmp_path / "32")])
+    for length in (64, 128):
+        more = f"--model_name_or_path {start} --max_length {length} --max_steps 1 --num_previews 0"
+        run_recipe("causal_lm", flags(text_file, start := tmp_path / str(length), more))
+        assert f"grows from {length // 2} to {length} tokens" in (start / "train.log").read_text()
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 16}

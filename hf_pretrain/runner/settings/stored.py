@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -13,6 +14,7 @@ from ...checkpointing.metadata import CheckpointMetadata
 from ...errors import InputError
 from ...interfaces import Json
 from ...storage import digest
+from ...training.checks.branch import nothing_left
 from .arguments import RecipeArguments
 
 # A run is defined by our own flags and by these of transformers. The rest describe one launch: devices,
@@ -31,9 +33,10 @@ _LAUNCH_FLAGS = (
 ).split()
 _PATH_FLAGS = ("train_file", "validation_file")
 _NAME_OR_PATH_FLAGS = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "metrics", "eval_tasks")
+_LENGTHS = {"max_steps", "max_tokens", "num_train_epochs"}
 # Giving one of a group replaces all that the checkpoint has of it.
 _ALTERNATIVES = [
-    {"max_steps", "max_tokens", "num_train_epochs"},
+    _LENGTHS,
     {"train_file", "dataset_name"},
     {"model_name_or_path", "config_name"},
     {"bf16", "fp16"},
@@ -108,6 +111,17 @@ def _for_branch(parent: Checkpoint, stored: Json, kept: Json, given: Json) -> Js
     for name in ("seed", "data_seed", "validation_share"):
         if name in given and given[name] != stored.get(name):
             raise InputError(f"A branch keeps its parent's data order and held-out text, so --{name} cannot change.")
+    changes = {name for name in given if name in stored and stored[name] != given[name]}
+    has_new_length, position = bool(changes & _LENGTHS), parent.position
+    if changes and not has_new_length and position and parent.step >= position.max_steps:
+        raise nothing_left(parent)
+    own, theirs = given.get("config_overrides"), stored.get("config_overrides")
+    if own and theirs and any(name not in own for name in re.findall(r"(?:^|,)\s*(?!rope)([\w.]+=)", theirs)):
+        raise InputError(f"--config_overrides would replace the parent's. Give them together: {theirs},{own}")
+    if has_new_length and position and kept.get("stages"):  # Fractions of the run would move.
+        kept["stages"] = json.dumps(
+            json.loads(kept["stages"], object_hook=lambda one: _in_steps(one, position.max_steps))
+        )
     if given.keys() & {"train_weights", "temperature"}:  # The parent's stages would override them.
         kept.pop("stages", None)
     ratio = stored.get("max_length", 1) / given.get("max_length", stored.get("max_length", 1))
@@ -118,6 +132,10 @@ def _for_branch(parent: Checkpoint, stored: Json, kept: Json, given: Json) -> Js
             rows["global_batch_size"] = parent.position.global_batch
         kept |= {name: max(round(count * ratio), 1) for name, count in rows.items()}
     return kept
+
+
+def _in_steps(stage: Json, steps: int) -> Json:
+    return stage | {key: max(round(stage[key] * steps), 2) for key in ("start", "end") if 0 < (stage.get(key) or 0) < 1}
 
 
 def _defining_flags(kind: type[RecipeArguments]) -> list[str]:
