@@ -10,6 +10,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from ..collators.base import Collator
+from ..compat.harness import answer_ids
 from ..distributed.collectives import gather, rank, vote, world_size
 from ..errors import InputError
 from ..modeling.facts import bare_model
@@ -93,7 +94,7 @@ class LiveModel(HFLM):
     def check(self, requests: list[Instance]) -> None:
         """Refuse the answers that lm-eval would stop at, later and with no message."""
         for context, answer in (request.args for request in requests):
-            ids = self._encode_pair(context, answer)[1] if context else self.tok_encode(answer, False)
+            ids = answer_ids(self, context, answer)
             if not 0 < len(ids) <= self.max_length:
                 raise InputError(
                     f"the answer {answer[:40]!r} has {len(ids)} tokens, and it needs 1 to {self.max_length}"

@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import yaml
 from accelerate.utils import patch_environment
 
 from ..collators.base import Collator
@@ -104,13 +105,15 @@ class Tasks:
 
 def _load(name: str) -> Json:
     from lm_eval.tasks import TaskManager
-    from lm_eval.tasks._yaml_loader import load_yaml
 
     path = Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
-        is_group = "group" in load_yaml(path, resolve_func=False)  # It may name the files beside it.
-        manager = TaskManager(include_path=path.parent if is_group else None, include_defaults=is_group)
-        loaded = manager.load([str(path)])
+        config = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        group = config.get("group")  # Its tasks are in the files beside it, or are built in.
+        manager = TaskManager(include_path=path.parent if group else None, include_defaults=False)
+        if group and any(task not in manager.all_tasks for task in config["task"]):
+            manager = TaskManager(include_path=path.parent)
+        loaded = manager.load([group or str(path)])
     elif name in (known := _built_in().all_tasks):
         loaded = _built_in().load([name])
     else:

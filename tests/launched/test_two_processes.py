@@ -78,7 +78,8 @@ def test_accelerate_reads_each_config(path):
     from accelerate.commands.config.config_args import load_config_from_file
 
     config = load_config_from_file(str(path))
-    kind = {"sing": "NO", "fsdp": "FSDP", "deep": "DEEPSPEED"}.get(path.stem[:4], "MULTI_GPU")
+    kinds = {"sing": "NO", "deep": "DEEPSPEED"} | dict.fromkeys(["fsdp", "hsdp", "cont"], "FSDP")
+    kind = kinds.get(path.stem[:4], "MULTI_GPU")
     assert config.distributed_type == kind and (config.mixed_precision == "fp16") == ("fp16" in path.stem)
 
 

@@ -65,6 +65,7 @@ def test_it_resumes_without_its_parent_and_keeps_the_held_out_text(parent, text_
     assert branch(start, tmp_path / "whole", words) == 0
     shutil.rmtree(start.parent)
     shutil.copytree(tmp_path / "whole/checkpoint-4", tmp_path / "cut/checkpoint-4")
+    shutil.copy(tmp_path / "whole/settings.json", tmp_path / "cut")
     assert branch(start, tmp_path / "cut", words) == 0
     assert final_weights(tmp_path / "cut") == final_weights(tmp_path / "whole")
     for name in ("config.json", "tokenizer_config.json"):

@@ -18,8 +18,8 @@ OTHER_GROUP = "Other"  # For a flag of ours that `_GROUPS` does not name.
 # For each group: the flags that --help describes, and those that it only names.
 _GROUPS = {
     "Run": (
-        "output_dir config dry_run resume_from_checkpoint branch_from seed max_runtime",
-        "plan_gpus plan_tokens skip_samples accept_data_change",
+        "output_dir config dry_run resume_from_checkpoint branch_from max_runtime",
+        "seed plan_gpus plan_tokens skip_samples accept_data_change",
     ),
     "Data": (
         "train_file dataset_name streaming text_column train_weights validation_file max_length",
