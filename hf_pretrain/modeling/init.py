@@ -30,13 +30,11 @@ def init_std(width: int) -> float:
 @torch.no_grad()
 def initialize(model: PreTrainedModel) -> None:
     """A layer that this does not recognise keeps the values that transformers gave it."""
-    roles, copiers = table_roles(model), []
+    roles = table_roles(model)
     is_untied = "head" in roles.values()
     token_std = _UNTIED_EMBEDDING_STD if is_untied else _std_of(model.get_input_embeddings().get_parameter("weight"))
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
-        if name.endswith("encoder_attn") and hasattr(module, "out_proj"):
-            copiers.append(module)
         if not isinstance(weight, torch.nn.Parameter) or len(full_shape(weight)) != 2 or not weight.requires_grad:
             continue
         role = roles.get(id(weight))
@@ -47,8 +45,13 @@ def initialize(model: PreTrainedModel) -> None:
                 weight.normal_(0, _UNTIED_HEAD_STD if role == "head" else token_std)
             elif _BLOCK_OUTPUT.search(name):  # Each block starts as the identity, at any depth.
                 weight.zero_()
-    for attention in copiers:
+    for attention in copiers(model):
         _start_as_copier(attention)
+
+
+def copiers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The cross-attention layers of BART and its kin."""
+    return [one for name, one in model.named_modules() if name.endswith("encoder_attn") and hasattr(one, "out_proj")]
 
 
 def _std_of(weight: torch.Tensor) -> float:

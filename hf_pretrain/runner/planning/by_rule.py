@@ -13,12 +13,13 @@ from ...distributed.collectives import gather
 from ...errors import InputError
 from ...interfaces import Json
 from ...modeling.facts import table_roles
+from ...modeling.init import copiers
 from ...text.tokenization.vocabulary import Vocabulary
 from ...training.plan import DataSize
 from ..corpus_size import estimate_tokens
 from ..settings.arguments import RecipeArguments
 from ..settings.resolve import Arguments, Settings
-from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, rule_values
+from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, init_for, rule_values
 from ..sources import Source
 from ..streams import training_stream
 from .machines import machine_for
@@ -53,9 +54,11 @@ def settings_by_rule(
     passes = sum(share * (tokens * share / size if size else 1) for share, size in shares)
     width = cast(torch.nn.Embedding, empty.get_input_embeddings()).embedding_dim
     is_t5 = hasattr(empty.config, "initializer_factor")  # That family scales its logits down instead.
-    unit = is_t5 or ("head" in table_roles(empty).values() and pinned.get("init") != "normal")
-    scale = Scale(width, rows, steps_for(tokens / args.max_length, rows, None), passes, unit)
-    return {name: value for name, value in rule_values(scale, pinned).items() if name not in pinned}
+    steps = steps_for(tokens / args.max_length, rows, None)
+    init = pinned.get("init") or init_for(bool(copiers(empty)), steps, rows)
+    unit = is_t5 or ("head" in table_roles(empty).values() and init == "shaped")
+    values = {"init": init} | rule_values(Scale(width, rows, steps, passes, unit), pinned)
+    return {name: value for name, value in values.items() if name not in pinned}
 
 
 def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> SampleStream:

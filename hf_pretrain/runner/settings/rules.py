@@ -15,6 +15,7 @@ MANY_PASSES = 4  # Up to here, repeated text is nearly as good as new (Muennigho
 _BATCH_FACTOR, _BATCH_EXPONENT = 0.58, 0.571  # Tokens in a step, by the run's tokens (Li et al., 2025).
 _FEWEST_ROWS = 8
 _TUNED_WIDTH, _TUNED_STEPS = 128, 400
+_STEPS_TO_COPY, _ROWS_TO_COPY = 1500, 24_000  # By then, a BART has learnt to copy from a plain init too.
 _CAUSAL_SIZES = {"tiny": 1.8e6, "small": 1.3e7, "125m": 1.25e8, "350m": 3.5e8, "1b": 1e9, "3b": 3e9}
 BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
@@ -44,6 +45,11 @@ def size_for(tokens: float) -> str:
     return min(_CAUSAL_SIZES, key=lambda size: abs(math.log(TOKENS_PER_PARAMETER * _CAUSAL_SIZES[size] / tokens)))
 
 
+def init_for(is_bart: bool, steps: int, rows: int) -> str:
+    """The shaped init gives BART a head start at copying. A run that has time to learn that ends better without it."""
+    return "normal" if is_bart and steps >= _STEPS_TO_COPY and steps * rows >= _ROWS_TO_COPY else "shaped"
+
+
 def rule_values(scale: Scale, given: Json) -> Json:
     """Values for the flags. Some depend on what the user has `given`."""
     narrowness, brevity = _TUNED_WIDTH / scale.width, min(_TUNED_STEPS / scale.steps, 1)
@@ -52,7 +58,6 @@ def rule_values(scale: Scale, given: Json) -> Json:
     rate = (8e-3 * narrowness**0.5 if is_muon else 2e-3 * narrowness**0.75) * brevity**0.2
     table_rate = 8e-3 * narrowness**0.5 * brevity**0.2
     values = {
-        "init": "shaped",
         "global_batch_size": scale.rows,
         "optimizer": "muon",
         "learning_rate": rate,

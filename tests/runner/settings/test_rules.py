@@ -117,6 +117,14 @@ def test_the_sizes_have_their_names(size, parameters, text, tmp_path, capsys):
     assert found == pytest.approx(parameters, rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "steps", "init"), [("bart", 500, "shaped"), ("bart", 2000, "normal"), ("t5", 2000, "shaped")]
+)
+def test_only_a_short_run_of_bart_starts_as_a_copier(recipe, steps, init, text, tmp_path, capsys):
+    more = f"--max_steps {steps} --global_batch_size 64"
+    assert f"--init {init}" in plan(capsys, text, tmp_path / "out", more, recipe)
+
+
 def test_a_plan_for_other_gpus_says_what_fits_and_what_is_far_off(text, tmp_path, capsys):
     more = "--model_size 3b --max_length 2048 --max_tokens 60B --save_steps 0.5 --plan_gpus"
     large, small, single = (
