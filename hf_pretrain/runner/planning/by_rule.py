@@ -57,7 +57,7 @@ def settings_by_rule(
     steps = steps_for(tokens / args.max_length, rows, None)
     init = pinned.get("init") or init_for(bool(copiers(empty)), steps, rows)
     unit = is_t5 or ("head" in table_roles(empty).values() and init == "shaped")
-    values = {"init": init} | rule_values(Scale(width, rows, steps, passes, unit), pinned)
+    values = rule_values(Scale(width, rows, steps, passes, unit, init), pinned)
     return {name: value for name, value in values.items() if name not in pinned}
 
 

@@ -28,6 +28,7 @@ class Scale(NamedTuple):
     steps: int
     passes: float
     unit_embedding: bool  # Whether the embedding starts at a scale near 1. A tied one usually cannot.
+    init: str = "shaped"
 
 
 def batch_rows(tokens: float, row_length: int) -> int:
@@ -58,6 +59,7 @@ def rule_values(scale: Scale, given: Json) -> Json:
     rate = (8e-3 * narrowness**0.5 if is_muon else 2e-3 * narrowness**0.75) * brevity**0.2
     table_rate = 8e-3 * narrowness**0.5 * brevity**0.2
     values = {
+        "init": scale.init,
         "global_batch_size": scale.rows,
         "optimizer": "muon",
         "learning_rate": rate,
