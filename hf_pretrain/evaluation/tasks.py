@@ -96,7 +96,9 @@ class Tasks:
         except Exception as error:  # A task is code, and may fail in any way.
             if not catches:
                 raise
-            reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+            cause = error.__cause__ or error  # Such as the line that `datasets` could not parse.
+            reason = f"{type(cause).__name__}: {first_line(cause)}"
+            reason = " ".join(str(error).split()) if isinstance(error, InputError | yaml.YAMLError) else reason
             raise InputError(f"The task {name} {problem}: {reason.rstrip('.')}. {advice}.") from error
         if warnings and name not in self._warned:
             self._warned.add(name)
@@ -109,6 +111,8 @@ def _load(name: str) -> Json:
     path = Path(name).expanduser()
     if path.suffix.lower() in (".yaml", ".yml"):
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        if not isinstance(config, dict) or not config.get("task"):
+            raise InputError("it has no line `task: NAME`")
         group = config.get("group")  # Its tasks are in the files beside it, or are built in.
         manager = TaskManager(include_path=path.parent if group else None, include_defaults=False)
         if group and any(task not in manager.all_tasks for task in config["task"]):

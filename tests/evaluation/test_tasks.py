@@ -81,6 +81,7 @@ LAST = [*examples()][-1]
 FAULTS = {
     "no file": ("causal_lm", None, "cannot be loaded"),
     "no data": ("causal_lm", {"dataset_kwargs": {"data_files": {"test": "gone.jsonl"}}}, "gone.jsonl"),
+    "no name": ("causal_lm", {"task": ""}, "no line `task: NAME`"),
     "a wrong field": ("causal_lm", {"doc_to_text": "{{prompt}}"}, "prompt"),
     "unsafe code": ("causal_lm", {"unsafe_code": True}, "unsafe"),
     "a long last answer": ("causal_lm", {"rows": [*examples(), LAST | {"choices": ["你好" * 9000] * 3}]}, "needs 1 to"),
