@@ -36,7 +36,7 @@ def test_from_a_plateau_to_two_decays_a_mean_and_long_rows(tmp_path, monkeypatch
     assert len(set(scores.values())) == 5 and (tmp_path / "decays.png").exists()
     assert all(f"{score:.4f}" in outputs[name] and "jumps" not in outputs[name] for name, score in scores.items())
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "quiz_bits_per_byte" in line)
-    assert row.split()[1::3] == [f"{scores[name]:.4f}" for name in ("plateau", "more-wiki", "more-stories")]
+    assert row.split()[:9:3] == [f"{scores[name]:.4f}" for name in ("plateau", "more-wiki", "more-stories")]
     for name, shares in (("more-wiki", [0.75, 0.25]), ("more-stories", [0.25, 0.75])):
         card = (tmp_path / name / "README.md").read_text()
         assert "plateau, at step 6" in card and f"{scores[name]:.4f}" in card
