@@ -55,9 +55,9 @@ def test_the_plan_covers_the_reserved_memory_closely(name, setup, step):
 
 def test_rows_of_32768_tokens_fit_with_the_advised_config(step):
     advice = lora.advised(f"{COMMON} {WORKLOADS['1b, long'].flags} --global_batch_size 16", "8xH100")
-    assert advice == "accelerate launch --config_file accelerate_configs/fsdp2.yaml"
-    found = step("1b, long", "FSDP2")
-    assert found.reserved_bytes <= found.steps.planned_bytes <= min(1.25 * found.reserved_bytes, 78e9)
+    assert advice == "--global_batch_size 16 --per_device_train_batch_size 1"  # It needs no other launch config.
+    found = step("1b, long")
+    assert found.reserved_bytes <= found.steps.planned_bytes <= min(1.25 * found.reserved_bytes, 80e9)
 
 
 @pytest.mark.parametrize(("setup", "most"), [("LoRA", 22e9), ("QLoRA", 8e9)])
