@@ -111,7 +111,9 @@ def test_the_card_has_the_mixture_and_the_tokenizer_follows_a_longer_row(start, 
         "## Mixture\n\n| From step | other | text |\n|---|---|---|\n| 1 | 25% | 75% |"
         in (out / "README.md").read_text()
     )
-    assert before_in_card(out)["(pooled)"] == pytest.approx(history(out)[0]["eval_bits_per_byte"], abs=1e-4)
+    assert train("causal", start, None, alone := tmp_path / "alone", f"{more} --max_steps 0")[0] == 0
+    published = read(alone / "eval_results.json")["eval_bits_per_byte"]  # Step 0 has another RoPE.
+    assert before_in_card(out)["(pooled)"] == pytest.approx(published, abs=1e-4)
     assert [read(folder / "tokenizer_config.json")["model_max_length"] for folder in (start, out)] == [64, 96]
 
 

@@ -16,7 +16,7 @@ from .test_rules import plan, text  # noqa: F401
     ],
 )
 def test_the_advised_config_fits(more, gpus, launch, described, text, tmp_path, capsys, monkeypatch):  # noqa: F811
-    more += f" --max_tokens 20B --plan_gpus {gpus}"
+    more += f" --num_threads 1 --max_tokens 20B --plan_gpus {gpus}"
     advice = re.search(r"not fit. Use (.*?),.* takes (about \d+ GB)", plan(capsys, text, tmp_path / "o", more))
     name, *sizes = launch.split()
     flags = (f"--parallelism_config_{size.replace('=', '_size ')}" for size in sizes)
@@ -30,5 +30,8 @@ def test_the_advised_config_fits(more, gpus, launch, described, text, tmp_path, 
 def test_fsdp2_over_several_machines_is_told_of_hsdp(text, tmp_path, capsys, monkeypatch):  # noqa: F811
     for variable, value in launcher_variables("fsdp2", 1, None).items():
         monkeypatch.setenv(variable, value)
-    one, two = (plan(capsys, text, tmp_path / "o", f"--model_size 1b --plan_gpus {count}xH100") for count in (8, 16))
+    one, two = (
+        plan(capsys, text, tmp_path / "o", f"--num_threads 1 --model_size 1b --plan_gpus {count}xH100")
+        for count in (8, 16)
+    )
     assert "hsdp.yaml" in two and "hsdp" not in one

@@ -63,5 +63,5 @@ def test_a_default_is_the_one_that_a_run_gets(printed):
 
 
 def test_a_flag_in_no_group_still_appears(printed, monkeypatch):
-    monkeypatch.delitem(help_module._GROUPS, "Data")
+    monkeypatch.setitem(help_module._GROUPS, "Data", ("", ""))
     assert "train_file" in described(printed(RecipeArguments).partition("\nOther:")[2])
