@@ -9,11 +9,11 @@ from hf_pretrain.metrics.history import read_history
 
 from ..launching import ROOT
 from ..parts import distinct_documents, write_jsonl
-from ..runner.test_branches import assert_has_context
 from ..tasks import write_task
 from ..test_docs import blocks
 from .ranks import run
 from .runs import read
+from .test_branches import assert_has_context
 
 PAGE = ROOT / "docs/branches.md"
 

@@ -16,8 +16,6 @@ from hf_pretrain.training.run import TrainingRun
 from ..launching import final_weights, flags, history, run_recipe
 from ..parts import counting_tokenizer, distinct_documents, make_model, make_tokenizer, write_jsonl
 
-pytestmark = pytest.mark.xdist_group("branches")
-
 PARENT = "--max_steps 6 --save_steps 2 --keep_every 2 --logging_steps 1 --num_previews 0 --dropout 0.1"
 
 
