@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arithmetic import ceil_div
 from ..errors import InputError
+from ..interfaces import Json
 from .history import History
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def draw(runs: Mapping[str, History], path: Path, axis: str = "step") -> "Figure
                     if x:
                         colour, title = (kind, label) if len(runs) == 1 else (number, f"{name}: {label}")
                         style = "." if style == "-" and len(x) == 1 else style
-                        look = {"color": f"C{colour}", "zorder": 3 + 1 / (1 + number)}  # A parent covers its branches.
+                        look: Json = {"color": f"C{colour}", "zorder": 3 - number / 100}  # A parent covers a branch.
                         panel.plot(x, y, style, label=" " + title, markersize=4.5, linewidth=1.3, **look)
                         if len(errors := series(history, f"{key}_stderr", axis)[1]) == len(y):
                             panel.errorbar(x, y, errors, fmt="none", linewidth=0.8, **look)
