@@ -146,7 +146,8 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
         logger.warning(message, args.global_batch_size, processes, plan.global_batch)
 
     stages = [(past["step"], past["shares"]) for past in position.mixture.history]
-    for segment in stream.schedule.segments[bool(stages) :]:  # A resumed run's first segment is in its history.
+    is_known = bool(stages) and stream.schedule.segments[0].start < stream.offset  # Then it is in the history.
+    for segment in stream.schedule.segments[is_known:]:
         step = max(run.step + (segment.start - stream.offset) // plan.global_batch, 0) + 1
         stages.append((step, dict(zip(stream.names, map(float, segment.mixture.shares), strict=True))))
     for step, shares in stages if len(stages) > 1 else []:

@@ -61,6 +61,7 @@ def test_it_resumes_without_its_parent_and_keeps_the_held_out_text(parent, text_
     words = f"--train_file {more} {text_file} --train_weights 1 2 --max_length 80 --max_steps 8 --isolate_documents"
     start = shutil.copytree(parent, tmp_path / "copy") / "checkpoint-2"
     assert branch(start, tmp_path / "whole", words) == 0
+    assert "Mixture from step 3: more 33%, text 67%" in (tmp_path / "whole/train.log").read_text()
     shutil.rmtree(start.parent)
     shutil.copytree(tmp_path / "whole/checkpoint-4", tmp_path / "cut/checkpoint-4")
     shutil.copy(tmp_path / "whole/settings.json", tmp_path / "cut")
