@@ -5,7 +5,6 @@
 It trains a tiny pinyin model for each seed into FOLDER. Every tenth document of the --seen files is left out of that.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -20,7 +19,7 @@ import hf_pretrain as hp
 from hf_pretrain.ime.evaluation import sample_runs
 
 from .bench import fastest_precision, mean_and_error, table
-from .input_method import read
+from .input_method import read, typing_parser
 
 KS = (1, 5)
 
@@ -46,12 +45,7 @@ def hits(model: Path, texts: list[str], count: int, rescores: bool) -> np.ndarra
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seen", type=Path, nargs="+", required=True)
-    parser.add_argument("--unseen", type=Path, required=True)
-    parser.add_argument("--more", type=Path, nargs="*", default=[], help="More text to train on.")
-    parser.add_argument("--steps", type=int, default=1500)
+    parser = typing_parser(__doc__)
     parser.add_argument("--runs", type=int, default=1500, help="How many runs of 1 to 3 words to type.")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args(argv)

@@ -141,13 +141,18 @@ def spread(times: list[float]) -> list[str]:
     return [f"{value:.1f}" for value in np.percentile(times, [50, 95, 100])]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def typing_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seen", type=Path, nargs="+", required=True)
     parser.add_argument("--unseen", type=Path, required=True)
     parser.add_argument("--more", type=Path, nargs="*", default=[], help="More text to train on.")
     parser.add_argument("--steps", type=int, default=1500)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = typing_parser(__doc__)
     parser.add_argument("--clauses", type=int, default=400)
     parser.add_argument("--bert", default="google-bert/bert-base-chinese", help="Give '' to leave it out.")
     args = parser.parse_args(argv)

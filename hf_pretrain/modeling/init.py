@@ -50,7 +50,7 @@ def initialize(model: PreTrainedModel) -> None:
 
 
 def copiers(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """The cross-attention layers of BART and its kin."""
+    """The cross-attention layers of BART-style models."""
     return [one for name, one in model.named_modules() if name.endswith("encoder_attn") and hasattr(one, "out_proj")]
 
 
