@@ -26,7 +26,7 @@ class LiveModel(HFLM):
     """Each rank answers a share of the requests, and gets all the answers. So lm-eval sees a single process.
 
     Args:
-        is_trial: Check every request, but run only the first of each kind.
+        is_trial: Run only the first request of each kind, on every rank, so that all of them fail or none.
     """
 
     def __init__(self, evaluation: Evaluation, collator: Collator, is_trial: bool) -> None:
@@ -47,19 +47,24 @@ class LiveModel(HFLM):
         self._device = evaluation.device
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        if self._is_trial:
+            return super().loglikelihood(requests[:1], True) * len(requests)
         return self._shared(super().loglikelihood, requests)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
-        return self._shared(super().loglikelihood_rolling, requests[: 1 if self._is_trial else None], len(requests))
+        if self._is_trial:
+            return super().loglikelihood_rolling(requests[:1], True) * len(requests)
+        return self._shared(super().loglikelihood_rolling, requests)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        asked = requests[: 1 if self._is_trial else None]
+        if self._is_trial:
+            return super().generate_until(requests[:1], True) * len(requests)
         if self._is_sharded:  # Each token needs all ranks, so all write every answer.
-            return super().generate_until(asked, True) * (len(requests) // len(asked))
-        return self._shared(super().generate_until, asked, len(requests))
+            return super().generate_until(requests, True)
+        return self._shared(super().generate_until, requests)
 
     def _shared(
-        self, answer: Callable[[list[Instance], bool], list[Response]], requests: list[Instance], copies: int = 0
+        self, answer: Callable[[list[Instance], bool], list[Response]], requests: list[Instance]
     ) -> list[Response]:
         """A question's choices stay on one rank, where they can share a forward pass."""
         owners = [request.doc_id % world_size() for request in requests]
@@ -70,15 +75,13 @@ class LiveModel(HFLM):
                 ids = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
                 super()._model_call(*[ids] * (1 if self.backend == "causal" else 3))
         by_rank: list[Iterator[Response]] = list(map(iter, gather(responses)))
-        return [next(by_rank[owner]) for owner in owners] * max(copies // len(requests), 1)
+        return [next(by_rank[owner]) for owner in owners]
 
     def _any_rank_works(self, is_working: bool) -> bool:
         self._evaluation.before_batch()
         return bool(vote(int(is_working), self.device)())
 
     def _loglikelihood_tokens(self, requests: Sequence[_Scored], **options: object) -> list[tuple[float, bool]]:
-        if self._is_trial:
-            return super()._loglikelihood_tokens(requests[:1], True) * len(requests)
         longest = min(max(len(context) + len(answer) for _, context, answer in requests), self.max_length)
         with mock.patch.object(self, "batch_size_per_gpu", min(max(self._batch_tokens // longest, 1), _MOST_ROWS)):
             return super()._loglikelihood_tokens(requests, True)

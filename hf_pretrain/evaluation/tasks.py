@@ -72,13 +72,29 @@ class Tasks:
 
     def __call__(self, evaluation: Evaluation, limit: int | None = None, is_trial: bool = False) -> dict[str, float]:
         """`limit` is the most examples for each name. The tasks of a group share them."""
+        return self._run(evaluation, self._loaded, limit, is_trial)
+
+    def where_possible(self, evaluation: Evaluation) -> dict[str, float]:
+        """For another model than the run's. A task that does not suit it is left out."""
+        suitable = {}
+        for name, loaded in self._loaded.items():
+            try:
+                self._run(evaluation, {name: loaded}, None, is_trial=True)
+                suitable[name] = loaded
+            except InputError:  # If it suits neither model, the run's own trial will say why.
+                logger.info("The task %s will have no 'before': it does not suit the published model.", name)
+        return self._run(evaluation, suitable, None, is_trial=False)
+
+    def _run(
+        self, evaluation: Evaluation, tasks: dict[str, Json], limit: int | None, is_trial: bool
+    ) -> dict[str, float]:
         from .harness import LiveModel
 
         assert isinstance(evaluation.collator, Collator)
         results: dict[str, float] = {}
         with probing(evaluation.model, evaluation.device, training=False), _quiet():
             model = LiveModel(evaluation, evaluation.collator, is_trial)
-            for name, loaded in self._loaded.items():
+            for name, loaded in tasks.items():
                 _seed()
                 with self._explained(name, "does not suit this model", "Correct the task, or leave it out", is_trial):
                     results |= _scores(model, loaded, limit and math.ceil(limit / len(loaded["tasks"])), is_trial)

@@ -6,8 +6,6 @@ trains, which would flatter the run. Then the published model is loaded once mor
 A checkpoint's `baseline` has `rows`, a digest of the held-out rows, and `results` if they were measured apart.
 """
 
-import contextlib
-import functools
 import gc
 import logging
 import math
@@ -116,12 +114,7 @@ def _measure(
         computer.check_head(args.device)
         where = Topology("ddp", rank(), world_size()), args.device, batch  # Each rank has the whole of this model.
         evaluation = Evaluation(computer, collator, held_out, *where, lambda: None, lambda: None)
-        results = evaluation.run([held_out_loss])
-        if tasks:
-            with contextlib.suppress(InputError):  # The run's own trial tells of a task that suits neither model.
-                evaluation.run([functools.partial(tasks, is_trial=True)])
-                results |= evaluation.run([tasks])
-        return results
+        return evaluation.run([held_out_loss, tasks.where_possible] if tasks else [held_out_loss])
 
 
 def _published(builder: ModelBuilder) -> PreTrainedModel:

@@ -6,6 +6,7 @@ import statistics
 import pytest
 
 from ..launching import history
+from ..parts import make_model, make_tokenizer
 from ..tasks import KINDS, own_command, task_scores, write_task
 from .ranks import run
 from .runs import assert_identical, read, train, words
@@ -47,3 +48,14 @@ def test_the_ranks_share_the_work_and_agree(backend, ranks, tasks, finished, tex
         run("causal_lm", words(text, tmp_path / name, "causal_lm", more=more), name, count, precision="no").check()
         scores.append(task_scores(history(tmp_path / name)[0]))
     assert scores[0] and scores[1] == pytest.approx(scores[0], rel=1e-4)
+
+
+def test_a_task_that_needs_the_longer_context_has_no_before_and_the_others_do(tasks, text, tmp_path):
+    tokenizer = make_tokenizer("wordpiece")
+    for part in (make_model("llama", tokenizer, max_position_embeddings=48), tokenizer):
+        part.save_pretrained(tmp_path / "start")
+    essay = write_task(tmp_path, "writing", generation_kwargs={"until": ["。"], "max_gen_toks": 48})
+    more = f"{flag([essay, tasks[0]])} --model_name_or_path {tmp_path}/start --max_length 64 --max_steps 1"
+    assert "writing.yaml will have no 'before'" in train(text, tmp_path / "run", "causal_lm", "ddp", more=more).check()
+    before = task_scores(read(tmp_path / "run/checkpoint-1/checkpoint.json")["baseline"]["results"])
+    assert "eval_task_choice_acc" in before and not any("writing" in key for key in before)
