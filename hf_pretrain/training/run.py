@@ -412,7 +412,7 @@ class TrainingRun:
 
     def _start_saving(self, identity: dict[str, str]) -> None:
         args, checkpoint, position, metadata = self.args, self.checkpoint, self.position, self.metadata
-        saves = self.saves = Saves(self.folder, args, self.model, self.layout, checkpoint)
+        saves = self.saves = Saves(self.folder, args, self.model, self.layout, checkpoint, self.topology.weight_shards)
         if self._recipe_metadata is None or not metadata.switches.saves_in_background:
             saves.in_background = bool(saves.in_background)
         extended_from = check_extension(args, checkpoint, position) if checkpoint and position else None

@@ -45,8 +45,10 @@ class Saves:
         model: torch.nn.Module,
         layout: CheckpointLayout,
         resumed: Checkpoint | None,
+        shards: int,
     ) -> None:
         self._folder, self._args, self._model, self._layout = folder, args, model, layout
+        self._writers = shards if layout.kind == "sharded" else 1  # Under HSDP, only the first replica's ranks.
         self._step = resumed.step if resumed else 0
         self.stored = resumed.manifest if resumed else {}
         self.in_background = args.background_save  # None until the first save, which looks at the free memory.
@@ -101,8 +103,8 @@ class Saves:
         return self.retention.before_spikes
 
     def _has_room(self) -> bool:
-        size, layout = copy_bytes(self._model, self._args), self._layout
-        fits = has_room(size // layout.ranks if layout.kind == "sharded" else size * (rank() == 0))
+        size = copy_bytes(self._model, self._args)
+        fits = has_room(size // self._writers * (rank() < self._writers))
         if not fits:
             logger.info("Saves will block: the host has no room for a copy of %.1f GB.", size / 1e9)
         return fits

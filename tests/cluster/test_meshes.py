@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from safetensors import safe_open
 
 import hf_pretrain as hp
 from hf_pretrain.checkpointing.checkpoint import Checkpoint
+from hf_pretrain.distributed.collectives import rank
 from hf_pretrain.loss.computer import LossComputer
 from hf_pretrain.modeling.context_parallel import SPLITTABLE
+from hf_pretrain.training import saves
 
 from ..launching import history
 from ..parts import arguments, documents, make_model, make_tokenizer
@@ -22,6 +25,7 @@ from .runs import assert_identical, copy_halfway, series, words
 # The ranks, and how many of them read different rows. The tiny model has 4 heads, and 2 for its keys.
 HSDP, SPLIT, SPLIT_FOUR = "hsdp dp_shard=2", "context_parallel dp_shard=2", "context_parallel dp_shard=1 cp=4"
 RANKS = {"single": (1, 1), "ddp": (2, 2), "fsdp2": (2, 2), HSDP: (4, 4), SPLIT: (4, 2), SPLIT_FOUR: (4, 1)}
+MESHES = [(HSDP, True), (HSDP, False), (SPLIT, True), (SPLIT_FOUR, False)]
 KEYS = "loss grad_norm accuracy tokens_seen padding_share eval_loss eval_accuracy eval_loss_position_0_11"
 
 
@@ -30,14 +34,20 @@ def train(text, folder, backend, isolates=True, more="", recipe="causal_lm"):
     ranks, readers = RANKS[backend]
     more = f"--max_length 23 --per_device_train_batch_size {4 // readers} --num_previews 1 {more}"
     more += f" --isolate_documents {isolates}" * (recipe == "causal_lm")
-    return run(recipe, words(text, folder, recipe, more=more), backend, ranks, precision="no")
+    return run(recipe, words(text, folder, recipe, more=more), backend, ranks, precision="no", before=print_room)
+
+
+def print_room():
+    stock = saves.has_room
+    saves.has_room = lambda size: print(f"rank {rank()} holds {size} bytes", flush=True) or stock(size)
 
 
 @pytest.fixture(scope="module")
 def finished(text, tmp_path_factory):
     @functools.cache
     def get(backend, isolates):
-        train(text, folder := tmp_path_factory.mktemp("run"), backend, isolates).check()
+        output = train(text, folder := tmp_path_factory.mktemp("run"), backend, isolates).check()
+        (folder / "output.txt").write_text(output)
         return folder
 
     return get
@@ -48,16 +58,16 @@ def assert_agree(folder, other):
         assert series(folder, key) and series(folder, key) == pytest.approx(series(other, key), abs=1e-4), key
 
 
-@pytest.mark.parametrize(("backend", "isolates"), [(HSDP, True), (HSDP, False), (SPLIT, True), (SPLIT_FOUR, False)])
+@pytest.mark.parametrize(("backend", "isolates"), MESHES)
 def test_it_gives_the_results_of_one_process(backend, isolates, finished):
     assert_agree(finished(backend, isolates), finished("single", isolates))
     assert "--optimizer muon" in (finished(backend, isolates) / "train.log").read_text()
 
 
-@pytest.mark.parametrize("backend", [HSDP, SPLIT])
-def test_it_resumes_exactly(backend, finished, text, tmp_path):
-    train(text, copy_halfway(finished(backend, True), tmp_path), backend).check()
-    assert_identical(tmp_path, finished(backend, True))
+@pytest.mark.parametrize(("backend", "isolates"), MESHES)
+def test_it_resumes_exactly(backend, isolates, finished, text, tmp_path):
+    train(text, copy_halfway(finished(backend, isolates), tmp_path), backend, isolates).check()
+    assert_identical(tmp_path, finished(backend, isolates))
 
 
 @pytest.mark.parametrize(("source", "target"), [(HSDP, SPLIT), (SPLIT, "ddp"), (HSDP, "fsdp2"), ("single", HSDP)])
@@ -71,6 +81,14 @@ def test_a_checkpoint_of_hsdp_holds_each_shard_once(finished):
     for file in (safe_open(path, "pt") for path in checkpoint.glob("shards/*")):
         stored += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys() if name.startswith("model."))  # noqa: SIM118
     assert stored == sum(tensor.numel() for _, tensor in Checkpoint.open(checkpoint).tensors())
+
+
+def test_the_first_replica_needs_the_host_memory_for_a_background_save(finished):
+    one, held = (
+        [int(size) for _, size in sorted(re.findall(r"rank (\d) holds (\d+)", (folder / "output.txt").read_text()))]
+        for folder in (finished("single", True), finished(HSDP, True))
+    )
+    assert held == [one[0] // 2] * 2 + [0] * 2
 
 
 def score_every_family():
