@@ -52,6 +52,7 @@ class CheckpointFinder:
         """A checkpoint of another run, or the newest in its folder. A download goes into the folder `PARENT`."""
         other, folder = CheckpointFinder(self.folder / PARENT, self.disks, None), Path(wanted).expanduser()
         if not is_url(wanted):
+            self._used = None
             return other._on_every_disk(on_main(lambda: local_parent(folder)))  # type: ignore[return-value]
         on_all(lambda: other.folder.mkdir(exist_ok=True))
         found, self._used = other.choose(wanted, token), other._used

@@ -171,3 +171,12 @@ def test_deepspeed_resumes_on_new_disks(new_spot):
     final = stopped_at(spot, 2)
     assert "Resuming" in spot.run()
     assert_close(tensors(spot.disks[0] / "out"), final, rtol=0, atol=0)
+
+
+def test_a_branch_reads_a_local_parent_from_its_folder_and_not_from_the_remote(new_spot):
+    spot = new_spot(backend="fsdp2_large", steps=4)
+    ranks.run(
+        "bart", spot.words(parent := spot.root / "parent", "--keep_every 2"), spot.backend, precision="no"
+    ).check()
+    assert "Branching" in spot.run(f"--branch_from {parent}/checkpoint-2", backend="ddp")
+    assert_close(tensors(spot.disks[0] / "out"), tensors(parent), rtol=0, atol=1e-3)
