@@ -98,8 +98,8 @@ def _router_term(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor | float:
 
 def score_logits(logits: torch.Tensor, targets: Targets) -> Score:
     logits, labels = targets.select(logits).float(), targets.labels.to(logits.device)
-    losses = None if torch.is_grad_enabled() else F.cross_entropy(logits, labels, reduction="none")
-    return Score(F.cross_entropy(logits, labels, reduction="sum"), labels, logits.argmax(-1), losses)
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return Score(losses.sum(), labels, logits.argmax(-1), None if torch.is_grad_enabled() else losses)
 
 
 def score_hidden(

@@ -10,10 +10,9 @@ from ...errors import InputError
 from ..arguments import PretrainArguments
 from ..optim.schedule import Schedule, stock_schedule
 from ..plan import RunPlan
+from .extension import JUMP
 
 logger = logging.getLogger(__name__)
-
-_JUMP = 1.2
 
 
 def nothing_left(parent: Checkpoint) -> InputError:
@@ -32,7 +31,7 @@ def check_branch(args: PretrainArguments, parent: Checkpoint, plan: RunPlan) -> 
     earlier, left = copy.copy(args), plan.max_steps - step
     vars(earlier).update(parent.metadata.settings)
     rate, now = _rate(earlier, stored.max_steps, step), _rate(args, plan.max_steps, step)
-    if left and (now > _JUMP * rate or rate > _JUMP * now):
+    if left and (now > JUMP * rate or rate > JUMP * now):
         advice = f" To decay from here, give --lr_scheduler_type warmup_stable_decay --decay_steps {left}."
         logger.warning("The learning rate jumps from the parent's %.2e to %.2e.%s", rate, now, advice * (now < rate))
 

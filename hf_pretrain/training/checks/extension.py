@@ -10,7 +10,7 @@ from ..optim.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
-_JUMP = 1.2
+JUMP = 1.2  # A learning rate that changes by more than this factor gets a warning.
 
 
 def check_extension(args: PretrainArguments, checkpoint: Checkpoint, position: DataPosition) -> int | None:
@@ -20,7 +20,7 @@ def check_extension(args: PretrainArguments, checkpoint: Checkpoint, position: D
         return None
     before, now = Schedule.of(args, stored.max_steps), Schedule.of(args, steps)
     effects = []
-    if before and now and now(step) > _JUMP * before(step):
+    if before and now and now(step) > JUMP * before(step):
         rates = (args.learning_rate * schedule(step) for schedule in (before, now))
         effects.append("the learning rate jumps from {:.2e} to {:.2e}".format(*rates))
     if position.stream.stages and position.stream.schedule.segment_at(position.samples).start == position.samples:

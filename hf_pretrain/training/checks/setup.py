@@ -88,7 +88,7 @@ def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = F
 
 
 def check_splitting(model: torch.nn.Module, collator: object, topology: Topology) -> None:
-    length, ranks = getattr(collator, "max_length", sys.maxsize), topology.context_size
+    length, ranks = getattr(collator, "max_length", None) or sys.maxsize, topology.context_size
     if ranks > 1 and (obstacle := obstacle_to_splitting(model, ranks, length)):
         name = class_name(bare_model(model))
         raise InputError(f"Context parallelism cannot split the rows of {name} over {ranks} devices. {obstacle}.")
