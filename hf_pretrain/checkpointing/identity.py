@@ -1,6 +1,7 @@
 """What must stay the same for a resume to be the same run."""
 
 import json
+import logging
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from ..interfaces import Json
 from ..modeling.facts import config_of
 from ..storage import digest, read_json
 from .checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 _ADVICE = "Use the settings and the tokenizer that made it, or start a new run in another --output_dir."
 # These leave the meaning of the weights as it is, or are rewritten by transformers itself.
@@ -57,7 +60,9 @@ def _config_changes(checkpoint: Path, model: torch.nn.Module, is_parent: bool) -
     if config is None or not path.exists():
         return []
     changes = config_differences(read_json(path), json.loads(config.to_json_string(use_diff=False)))
-    return [change for change in changes if not (is_parent and "rope_parameters" in change)]
+    if allowed := [change for change in changes if is_parent and "rope_parameters" in change]:
+        logger.info("RoPE is not the parent's: %s.", "; ".join(allowed))
+    return [change for change in changes if change not in allowed]
 
 
 def config_differences(stored: Json, current: Json, prefix: str = "") -> list[str]:

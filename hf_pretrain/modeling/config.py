@@ -26,7 +26,7 @@ def set_dropout(config: PreTrainedConfig, rate: float) -> None:
 
 def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
     """`a=1,b.c=false`, as in transformers' examples. Their parser cannot set a field that is None, a list or nested."""
-    for entry in re.split(r",\s*(?=[\w.]+=)", overrides) if overrides else []:
+    for entry in override_entries(overrides):
         path, equals, word = (part.strip() for part in entry.partition("="))
         *parents, name = path.split(".")
         target: object = config
@@ -58,6 +58,14 @@ def apply_overrides(config: PreTrainedConfig, overrides: str | None) -> None:
             part.validate()
     except (KeyError, TypeError) as error:
         raise InputError(f"--config_overrides gives a config that is not valid: {error}") from error
+
+
+def override_entries(overrides: str | None) -> list[str]:
+    return re.split(r",\s*(?=[\w.]+=)", overrides) if overrides else []
+
+
+def is_about_rope(entry: str) -> bool:
+    return "rope" in entry.partition("=")[0]
 
 
 def rope_parameters(config: object) -> Json | None:

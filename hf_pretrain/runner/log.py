@@ -139,7 +139,7 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     names = list(map(first_few, files)) if len(files) == len(stream.names) else stream.names
     corpora = map(CorpusUse, names, map(size_of, stream.datasets), stream.passes(stream.offset + len(stream)))
     machine = machine_for(args)._replace(topology=run.topology)
-    state = run.step, run.compiles_blocks, run.saves.in_background is not False
+    state = run.step, run.compiles_blocks, run.saves.in_background is not False, parent.get("step", 0)
     RunEstimate(run.model, args, machine, plan, run.stream.for_statistics(), run.collator, *state).log([*corpora])
     if args.global_batch_size not in (None, plan.global_batch):
         message = "%d rows do not divide among %d data-parallel processes, so a step has %d."

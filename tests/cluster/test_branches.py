@@ -6,6 +6,7 @@ import shutil
 from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -102,6 +103,14 @@ def test_a_length_in_tokens_counts_the_parents_shorter_rows(parent, tmp_path):
     assert (last["step"], last["tokens_seen"]) == (8, 1024)  # A step keeps its 128 tokens.
 
 
+def test_the_disk_plan_leaves_out_the_parents_checkpoints(parent, tmp_path, capsys):
+    more = "--save_steps 1 --save_total_limit 5 --keep_every 4"
+    for dry in ("--dry_run", ""):
+        assert branch(parent / "checkpoint-4", tmp_path, f"{more} {dry}") == 0
+        assert "With 2 kept" in capsys.readouterr().out
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+
+
 def test_a_branch_of_a_remote_run(text_file, tmp_path):
     run_recipe("causal_lm", flags(text_file, tmp_path / "parent", f"{PARENT} --remote_dir file://{tmp_path}/one"))
     before, more = snapshot(tmp_path / "one"), f"--train_file {text_file} --remote_dir file://{tmp_path}/two"
@@ -129,6 +138,14 @@ def test_a_longer_branch_stays_in_its_parents_stage_and_is_told_of_a_jump(text_f
     assert branch(tmp_path / "parent", tmp_path / "branch", "--max_steps 12 --logging_steps 1 --learning_rate 0.1") == 0
     assert {line["stage_start"] for line in history(tmp_path / "branch") if "stage" in line} == {3}
     assert "learning rate jumps" in (tmp_path / "branch/train.log").read_text()
+
+
+def test_a_shorter_branch_leaves_out_a_stage_that_it_never_reaches(text_file, tmp_path):
+    more = write_jsonl(tmp_path / "more.jsonl", distinct_documents(100))
+    words = f'--train_file {text_file} {more} --stages {{"start":0.9,"weights":[0,1]}} {PARENT}'
+    run_recipe("causal_lm", flags(text_file, tmp_path / "parent", words))
+    assert branch(tmp_path / "parent/checkpoint-2", tmp_path / "branch", "--max_steps 4") == 0
+    assert "Mixture from step" not in (tmp_path / "branch/train.log").read_text()
 
 
 def test_files_that_the_parent_joined_get_no_weights(tmp_path, capsys):
@@ -186,6 +203,27 @@ def test_a_longer_branch_says_so_everywhere_and_a_shorter_one_keeps_it(parent, t
     assert read(tmp_path / "short/tokenizer_config.json")["model_max_length"] == 128
 
 
+def test_rope_overrides_change_the_parents_rope_and_keep_the_rest(parent, tmp_path):
+    branch(parent / "checkpoint-2", tmp_path / "long", "--max_length 64 --max_steps 3")
+    more = '--max_length 128 --max_steps 5 --config_overrides rope_scaling={"rope_type":"yarn","factor":2.0}'
+    assert branch(tmp_path / "long", tmp_path / "yarn", more) == 0
+    short, long, yarn = (read(run / "config.json")["rope_parameters"] for run in (parent, *sorted(tmp_path.iterdir())))
+    assert short["rope_theta"] < long["rope_theta"] == yarn["rope_theta"] and yarn["factor"] == 2
+    assert "rope_type was default, and is yarn" in (tmp_path / "yarn/train.log").read_text()
+    shutil.copytree(tmp_path / "yarn/checkpoint-4", tmp_path / "yarn-cut/checkpoint-4")
+    shutil.copy(tmp_path / "yarn/settings.json", tmp_path / "yarn-cut")
+    assert branch(tmp_path / "long", tmp_path / "yarn-cut", more) == 0
+    assert final_weights(tmp_path / "yarn-cut") == final_weights(tmp_path / "yarn")
+
+
+def test_a_default_length_changes_no_rope(parent, text_file, tmp_path):
+    words = f"--model_name_or_path {parent} --train_file {text_file} --output_dir {tmp_path} --max_steps 1"
+    more = "--per_device_train_batch_size 1 --max_eval_samples 1 --num_previews 0"
+    assert run_recipe("causal_lm", f"{words} {more}".split()) == 0
+    before, after = (read(run / "config.json") for run in (parent, tmp_path))
+    assert after["rope_parameters"] == before["rope_parameters"] and after["trained_length"] == 512
+
+
 def test_an_export_knows_its_length_through_two_stages(parent, text_file, tmp_path):
     main(["export", str(parent / "checkpoint-4"), "--output", str(start := tmp_path / "32")])
     for length in (64, 128):
@@ -212,7 +250,12 @@ def test_a_continued_run_gets_a_longer_context_and_resumes(config, more, wanted,
     (path := tmp_path / "start/tokenizer_config.json").write_text(json.dumps(read(path) | {"model_max_length": 32}))
     more += f" --model_name_or_path {tmp_path}/start --max_length 128 --max_steps 2 --save_steps 1 --num_previews 0"
     assert run_recipe("causal_lm", flags(text_file, tmp_path / "run", more)) == 0
-    assert assert_has_context(tmp_path / "run", 128).config.rope_parameters.items() >= wanted.items()
+    model = assert_has_context(tmp_path / "run", 128)
+    assert model.config.rope_parameters.items() >= wanted.items()
+    if "--use_peft" in more:
+        base, ids = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "start", config=model.config), torch.arange(128)
+        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")
+        torch.testing.assert_close(adapted(ids[None]).logits, model(ids[None]).logits)
     shutil.copytree(tmp_path / "run/checkpoint-1", tmp_path / "cut/checkpoint-1")
     assert run_recipe("causal_lm", flags(text_file, tmp_path / "cut", more)) == 0
     assert final_weights(tmp_path / "cut") == final_weights(tmp_path / "run")

@@ -59,6 +59,7 @@ def log_dry_run(
     )
     by_default = checkpoint is None or checkpoint.metadata.switches.saves_in_background
     estimate.may_save_in_background = by_default if args.background_save is None else args.background_save
+    estimate.parent_step = checkpoint.metadata.parent.get("step", 0) if checkpoint else 0
     estimate.log(list(map(CorpusUse, sample.names, sizes, passes)))
     logger.info("This was a dry run. Leave out --dry_run to train.")
 

@@ -56,6 +56,7 @@ class RunEstimate:
     steps_done: int = 0  # Those of the checkpoint that the run resumes.
     compiled: bool | None = None  # Whether the blocks are compiled. By default it is predicted.
     may_save_in_background: bool = False
+    parent_step: int = 0  # A branch's folder has no checkpoint up to this one.
 
     @functools.cached_property
     def row(self) -> StepTotals:
@@ -178,9 +179,10 @@ class RunEstimate:
         if not (saves := saves or args.keep_every or 0):
             logger.info("Disk: %s for the final model, and no checkpoints.", gigabytes(final))
             return
-        kept = min(math.ceil(self.plan.max_steps / saves), args.save_total_limit or self.plan.max_steps)
-        kept += self.plan.keep_step is not None
-        kept += self.plan.max_steps // args.keep_every if args.keep_every else 0
+        first, last = self.parent_step, self.plan.max_steps
+        kept = min(math.ceil(last / saves) - first // saves, args.save_total_limit or last)
+        kept += (self.plan.keep_step or 0) > first
+        kept += last // args.keep_every - first // args.keep_every if args.keep_every else 0
         one = state.trained + state.optimizer
         disk = gigabytes(one), kept, gigabytes((kept + 1) * one + final)
         logger.info("Disk: %s a checkpoint. With %d kept, one being written and the final model, %s.", *disk)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -13,6 +12,7 @@ from ...checkpointing.manifest import SETTINGS, read_settings
 from ...checkpointing.metadata import CheckpointMetadata
 from ...errors import InputError
 from ...interfaces import Json
+from ...modeling.config import is_about_rope, override_entries
 from ...storage import digest
 from ...training.checks.branch import nothing_left
 from .arguments import RecipeArguments
@@ -115,13 +115,14 @@ def _for_branch(parent: Checkpoint, stored: Json, kept: Json, given: Json) -> Js
     has_new_length, position = bool(changes & _LENGTHS), parent.position
     if changes and not has_new_length and position and parent.step >= position.max_steps:
         raise nothing_left(parent)
-    own, theirs = given.get("config_overrides"), stored.get("config_overrides")
-    if own and theirs and any(name not in own for name in re.findall(r"(?:^|,)\s*(?!rope)([\w.]+=)", theirs)):
-        raise InputError(f"--config_overrides would replace the parent's. Give them together: {theirs},{own}")
+    own = given.get("config_overrides")
+    theirs = [entry for entry in override_entries(stored.get("config_overrides")) if not is_about_rope(entry)]
+    if own and any(f"{entry.partition('=')[0].strip()}=" not in own for entry in theirs):
+        raise InputError(f"--config_overrides would replace the parent's. Give them together: {','.join(theirs)},{own}")
     if has_new_length and position and kept.get("stages"):  # Fractions of the run would move.
-        kept["stages"] = json.dumps(
-            json.loads(kept["stages"], object_hook=lambda one: _in_steps(one, position.max_steps))
-        )
+        stages = json.loads(kept["stages"], object_hook=lambda one: _in_steps(one, position.max_steps))
+        stages = stages if isinstance(stages, list) else [stages]
+        kept["stages"] = json.dumps([one for one in stages if not 0 < given.get("max_steps", 0) <= one["start"]])
     if given.keys() & {"train_weights", "temperature"}:  # The parent's stages would override them.
         kept.pop("stages", None)
     ratio = stored.get("max_length", 1) / given.get("max_length", stored.get("max_length", 1))
