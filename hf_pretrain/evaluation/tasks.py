@@ -10,6 +10,7 @@ import logging
 import math
 import random
 import statistics
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -113,7 +114,8 @@ class Tasks:
             if not catches:
                 raise
             cause = error.__cause__ or error  # Such as the line that `datasets` could not parse.
-            reason = f"{type(cause).__name__}: {first_line(cause)}"
+            where = traceback.extract_tb(error.__traceback__)[-1].name  # Its functions are named as the YAML's keys.
+            reason = f"{type(cause).__name__}: {first_line(cause)}" if str(cause) else f"{first_line(cause)} in {where}"
             reason = " ".join(str(error).split()) if isinstance(error, InputError | yaml.YAMLError) else reason
             raise InputError(f"The task {name} {problem}: {reason.rstrip('.')}. {advice}.") from error
         if warnings and name not in self._warned:

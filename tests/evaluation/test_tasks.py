@@ -83,6 +83,7 @@ FAULTS = {
     "no data": ("causal_lm", {"dataset_kwargs": {"data_files": {"test": "gone.jsonl"}}}, "gone.jsonl"),
     "no name": ("causal_lm", {"task": ""}, "no line `task: NAME`"),
     "a wrong field": ("causal_lm", {"doc_to_text": "{{prompt}}"}, "prompt"),
+    "no prompt": ("causal_lm", {"doc_to_text": None}, "TypeError in doc_to_text"),
     "unsafe code": ("causal_lm", {"unsafe_code": True}, "unsafe"),
     "a long last answer": ("causal_lm", {"rows": [*examples(), LAST | {"choices": ["你好" * 9000] * 3}]}, "needs 1 to"),
     "an encoder": ("mlm", {}, "needs a causal or an encoder-decoder"),
