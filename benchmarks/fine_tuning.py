@@ -146,7 +146,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         "From nothing, our init": Arm("shaped", 0, short),
         "From nothing, plain init": Arm("normal", 0, short),
         "From nothing, our init, equal compute": Arm("shaped", 0, long + short),
-        "The same, with all the text labelled": Arm("shaped", 0, long + short, "all"),
+        "From nothing, plain init, equal compute": Arm("normal", 0, long + short),
+        "All the text labelled, our init": Arm("shaped", 0, long + short, "all"),
+        "All the text labelled, plain init": Arm("normal", 0, long + short, "all"),
     }
     rows = []
     for name, arm in arms.items():
