@@ -47,19 +47,13 @@ class LiveModel(HFLM):
         self._device = evaluation.device
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
-        if self._is_trial:
-            return super().loglikelihood(requests[:1], True) * len(requests)
         return self._shared(super().loglikelihood, requests)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
-        if self._is_trial:
-            return super().loglikelihood_rolling(requests[:1], True) * len(requests)
         return self._shared(super().loglikelihood_rolling, requests)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
-        if self._is_trial:
-            return super().generate_until(requests[:1], True) * len(requests)
-        if self._is_sharded:  # Each token needs all ranks, so all write every answer.
+        if self._is_sharded and not self._is_trial:  # Each token needs all ranks, so all write every answer.
             return super().generate_until(requests, True)
         return self._shared(super().generate_until, requests)
 
@@ -67,6 +61,8 @@ class LiveModel(HFLM):
         self, answer: Callable[[list[Instance], bool], list[Response]], requests: list[Instance]
     ) -> list[Response]:
         """A question's choices stay on one rank, where they can share a forward pass."""
+        if self._is_trial:
+            return answer(requests[:1], True) * len(requests)
         owners = [request.doc_id % world_size() for request in requests]
         own = [request for request, owner in zip(requests, owners, strict=True) if owner == rank()]
         responses = answer(own, True) if own else []
