@@ -3,12 +3,16 @@
 No other module asks how old a run is. A migration restores state, never behaviour.
 """
 
+import copy
 from pathlib import Path
 
+from ..data.held_out.record import KEPT_OUT, HeldOut
+from ..data.held_out.spans import joined, pack_spans, unpack_spans
 from ..interfaces import Json
-from ..storage import digest, read_json
+from ..storage import digest, read_json, unpack_numbers
 from .manifest import SETTINGS, read_settings
 
+_NO_NUMBERS = pack_spans([])
 _FORMAT_1_SETTINGS = (
     ".settings-of-format-1.json"  # Later releases kept the first one's `settings.json` under this name.
 )
@@ -21,7 +25,7 @@ def upgrade_manifest(manifest: Json, folder: Path) -> Json:
         storage = manifest.get("storage") or _storage_from_file_names(folder)
         layout = {"backend": storage["backend"], "ranks": storage["ranks"], "kind": storage["layout"]}
         manifest = {"optimizer": "adamw", "package_version": None} | manifest | {"layout": layout}
-    return _without_switches(manifest) if 0 < version < 4 else manifest
+    return _with_held_out_records(_without_switches(manifest) if 0 < version < 4 else manifest)
 
 
 def upgrade_position(position: Json, step: int) -> Json:
@@ -71,6 +75,45 @@ def _without_switches(manifest: Json) -> Json:
     elif "holds_out" in record:
         record["by_eras"] = "eras" in record
     return manifest | {"corpora": record, "settings": settings}
+
+
+def _with_held_out_records(manifest: Json) -> Json:
+    """Prepared and streamed corpora each had their own record of held-out text, and validation files had none."""
+    record = copy.deepcopy(manifest.get("corpora", {}))
+    for name, split in record.get("splits", {}).items():
+        if "copies" in split:
+            record["splits"][name] = _upgrade_split(split)
+    if "filter" in record.get("eras", {}):
+        record["validation"] = _upgrade_eras(record["eras"])
+    return manifest | {"corpora": record}
+
+
+def _upgrade_split(split: Json) -> Json:
+    spans = unpack_spans(split["held_out"])
+    removed = joined(spans + unpack_spans(split["copies"]))
+    documents = unpack_numbers(split.get("documents", _NO_NUMBERS))
+    is_doubtful = split.get("may_be_trained_on", False)
+    held_out = HeldOut(split["key"], documents, {"spans": split["held_out"]}, may_be_trained_on=is_doubtful)
+    entry = {"key": split["key"], "removed": pack_spans(removed), "avoided": _NO_NUMBERS}
+    return entry | {"held_out": held_out.to_json()} if spans else entry
+
+
+def _upgrade_eras(eras: Json) -> Json:
+    """Returns the entries of the validation files. A branch may have made a corpus ignore what it added."""
+    ignored = {name for own in eras["corpora"].values() for name in own.pop("ignores", ())}
+    if ignored:
+        eras["filter"] = None
+    lost = [HeldOut(None, unpack_numbers(documents)).to_json() for documents in eras.pop("lost", ())]
+    for name, own in eras["corpora"].items():
+        is_doubtful = own.pop("may_be_trained_on", False) or name in ignored
+        if stored := own.get("held_out"):
+            documents = unpack_numbers(stored["documents"])
+            held_out = HeldOut(stored["pins"], documents, {"places": stored["places"]}, may_be_trained_on=is_doubtful)
+            own["held_out"] = held_out.to_json()
+    if lost:
+        next(iter(eras["corpora"].values()))["earlier"] = lost
+    kept_out = HeldOut(KEPT_OUT, unpack_numbers(_NO_NUMBERS))
+    return {name: {"held_out": kept_out.to_json()} for name in eras.get("validation_sizes", {}).keys() - ignored}
 
 
 def _free_to_compile(settings: Json) -> Json:

@@ -133,6 +133,8 @@ def write_card(
     shares = {name: "unknown" if share is None else f"{share:.1%}" for name, share in overlap.items()}
     searched = "a sample of the training data" if "eras" in saved.metadata.corpora else "the training data"
     lines += _table(f"Evaluation text that also occurs in {searched}", shares)
+    unknown = {name: f"{share:.1%}" for name, share in saved.metadata.corpora.get("unknown", {}).items() if share}
+    lines += _table("Tokens that the tokenizer cannot spell, which are neither trained on nor scored", unknown)
     if has_curves:
         lines += ["![Loss and accuracy during training](loss.png)", ""]
     lines += _table("Settings", settings) + _terms(inherited, architecture)

@@ -5,13 +5,13 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from ..checkpointing.checkpoint import Checkpoint
 from ..data.corpus.token_corpus import TokenCorpus
-from ..data.held_out.selection import Spans, hold_out, outside
-from ..data.held_out.split import Split
+from ..data.held_out.earlier import every_nth, spaced_blocks
+from ..data.held_out.record import HeldOut
+from ..data.held_out.spans import Spans, joined, outside, pack_spans, unpack_spans
 from ..data.held_out.texts import SEPARATOR
+from ..data.held_out.whole import WholeCorpus, hashes_in
 from ..data.sampling.stream import SampleStream
 from ..data.sampling.windows import text_digest
 from ..interfaces import Json
@@ -19,7 +19,6 @@ from ..text.reading.documents import Documents
 from ..text.reading.files import matches, walk
 from ..text.reading.formats import format_of, is_wikiextractor, unpacked
 from ..text.reading.records import ReadOptions
-from .held_out import choose_splits, recovered_split
 from .settings.arguments import RecipeArguments
 from .settings.stored import recorded_settings
 from .sources import Source
@@ -48,46 +47,72 @@ class EarlierData:
         corpora = checkpoint.position.mixture["corpora"] if checkpoint.position else []
         self._texts = [corpus["fingerprint"].get("text") for corpus in corpora if "share" in corpus]
         self._places: dict[str, int] = {}  # Of the corpora that are taken for one of those in `_texts`.
+        self._recovered: dict[str, Spans] = {}  # What the run held out and did not record.
+        self._with_copies: list[str] = []
         if self._is_outdated and record.get("pooled") and self._leaves_files_out():
             record["read_every_file"] = True  # So a validation file among them has been trained on.
 
-    def reread(self) -> list[str]:
-        """The sources that a fix may read otherwise than the checkpoint's release did."""
-        return list(filter(self._may_read_otherwise, self._sources)) if self._is_outdated else []
-
-    def splits_of_windows(
+    def recover_windows(
         self,
         corpora: Mapping[str, TokenCorpus],
         shares: Mapping[str, float],
         separator: int | None,
         languages: Sequence[str] | None,
-    ) -> dict[str, Split]:
+    ) -> None:
         """Choose the held-out documents again. The digest of the rest shows whether they are the same."""
         found: dict[str, Spans] = {}
         for number, (name, corpus) in enumerate(corpora.items()):
-            spans = hold_out(corpus, shares[name], separator)[1] if shares[name] else []
+            spans = spaced_blocks(corpus, shares[name], separator)
             text = text_digest(corpus, outside(spans, corpus.num_tokens), languages[number] if languages else None)
             if text in self._texts:
                 found[name] = spans
                 self._places[name] = self._texts.index(text)
         if not self._texts or len(found) < len(self._texts):  # Otherwise the other corpora are new.
             found = {name: found.get(name, []) for name in corpora}
-        return self._splits(corpora, shares, separator, found)
+        for name, spans in found.items():
+            self._recover(name, corpora[name], spans, separator)
 
-    def splits_of_texts(self, corpora: Mapping[str, TokenCorpus], shares: Mapping[str, float]) -> dict[str, Split]:
+    def recover_texts(self, corpora: Mapping[str, TokenCorpus], shares: Mapping[str, float]) -> None:
         """A pooled run held out every n-th document. Nothing tells which ones another run did."""
         is_known = self._record.get("pooled") and not any(map(self._may_read_otherwise, corpora))
-        found = {name: _every_nth(one, shares[name]) if is_known else [] for name, one in corpora.items()}
-        splits = self._splits(corpora, shares, SEPARATOR, found)
-        if is_known and self._has_same(_TEXT_FLAGS):
-            names = list(corpora)[: len(self._texts)]
-            self._places = {name: number for number, name in enumerate(names) if splits[name].copies}
-        return splits
+        for name, corpus in corpora.items():
+            self._recover(name, corpus, every_nth(corpus, shares[name]) if is_known else [], SEPARATOR)
+
+    def recover_reread(self, corpora: Mapping[str, TokenCorpus], shares: Mapping[str, float], end: int | None) -> None:
+        """Documents that a fix reads otherwise have other hashes. They are likely where its release would put them."""
+        for name in filter(self._may_read_otherwise, corpora) if self._is_outdated else ():
+            if "held_out" in self._record.get("splits", {}).get(name, {}):
+                stored = HeldOut.from_json(self._record["splits"][name]["held_out"])
+                record, text = WholeCorpus(corpora[name], "", end).find(stored, thorough=True)
+                if text and len(text) < len(set(stored.documents.tolist())):
+                    spans = unpack_spans(record.where["spans"]) + spaced_blocks(corpora[name], shares[name], end)
+                    self._recover(name, corpora[name], joined(spans), end)
+                    self._record["splits"][name]["held_out"]["may_be_trained_on"] = True
+
+    def note_copies(self) -> None:
+        """Once the corpora are split: until now, the run has trained on the copies of what was recovered."""
+        entries = self._record["splits"]
+        self._with_copies = [
+            name for name, spans in self._recovered.items() if unpack_spans(entries[name]["removed"]) != joined(spans)
+        ]
+        for name in self._recovered if self._with_copies else ():
+            if "held_out" in entries[name]:
+                entries[name]["held_out"]["may_be_trained_on"] = True
+
+    def note_other_texts(self, names: Sequence[str]) -> None:
+        """A recipe's own datasets cannot avoid rows, so they change when more of these corpora is held out."""
+        stored = self._checkpoint.metadata.corpora.get("splits", {})
+        is_known = self._record.get("pooled") and self._has_same(_TEXT_FLAGS)
+        for number, name in enumerate(names[: len(self._texts)]):
+            own = self._record["splits"][name]
+            avoids_more = stored.get(name, {}).get("key") == own["key"] and stored[name]["avoided"] != own["avoided"]
+            if avoids_more or (is_known and self._recovered.get(name) and name in self._with_copies):
+                self._places[name] = number
 
     def in_todays_rows(self, checkpoint: Checkpoint, train: SampleStream) -> Checkpoint:
         """The checkpoint, with today's fingerprint for each corpus that a fix has changed. A user's change stays."""
         position = checkpoint.position
-        if not self._is_outdated or position is None or self._args.dry_run:
+        if not (self._is_outdated or self._places) or position is None or self._args.dry_run:
             return checkpoint
         keys = ["text", "rows", "start token"]
         if self._has_same(["max_length"]):
@@ -114,26 +139,16 @@ class EarlierData:
         )
         return dataclasses.replace(checkpoint, position=position._replace(fingerprint=fingerprint, mixture=mixture))
 
-    def _splits(
-        self,
-        corpora: Mapping[str, TokenCorpus],
-        shares: Mapping[str, float],
-        separator: int | None,
-        found: Mapping[str, Spans],
-    ) -> dict[str, Split]:
-        """A corpus with nothing `found` holds out new documents, and the log and the card say so."""
-        record = {name: recovered_split(corpora[name], spans, separator) for name, spans in found.items()}
-        self._record["splits"] = record
-        splits = choose_splits(corpora, shares, separator, record)
-        if any(split.copies for split in splits.values()):  # Until now they were trained on.
-            for name in found:
-                record[name]["may_be_trained_on"] = True
-        return splits
+    def _recover(self, name: str, corpus: TokenCorpus, spans: Spans, separator: int | None) -> None:
+        """A corpus with no `spans` holds out new documents, and the log and the card say so."""
+        held_out = HeldOut(None, hashes_in(corpus, spans, separator), {"spans": pack_spans(spans)})
+        self._record.setdefault("splits", {})[name] = {"held_out": held_out.to_json()} if spans else {}
+        self._recovered[name] = spans
 
     def _place_of(self, name: str, number: int, fingerprint: Json) -> int | None:
         """Which of the stored corpora this one is, unless the user has changed it."""
-        if name in self._places:
-            return self._places[name]
+        if name in self._places or not self._is_outdated:
+            return self._places.get(name)
         if "text" in fingerprint and fingerprint["text"] in self._texts:
             is_in_place = self._texts[number : number + 1] == [fingerprint["text"]]
             return number if is_in_place else self._texts.index(fingerprint["text"])
@@ -169,15 +184,6 @@ class EarlierData:
         suffixes = {unpacked(path).suffix for path in read}
         named = (file for name in self._args.train_file or [] for path in matches(name) for file in walk(path))
         return sum(unpacked(file).suffix in suffixes for file in named) > len(read)
-
-
-def _every_nth(corpus: TokenCorpus, share: float) -> Spans:
-    """Of a corpus of code points, from the second document on."""
-    if not share:
-        return []
-    ends = np.flatnonzero(corpus.files[0].tokens.values == SEPARATOR) + 1
-    every = max(round(1 / share), 2)
-    return list(zip(ends[:-1:every].tolist(), ends[1::every].tolist(), strict=True))
 
 
 def _as_list(value: object) -> object:

@@ -2,13 +2,11 @@
 
 import base64
 import dataclasses
-import functools
 import json
 import logging
 import os
 import zlib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -17,27 +15,27 @@ from ..checkpointing.position import other_data
 from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
-from ..data.held_out.copy_index import HeldOutFilter
+from ..data.held_out.choice import INDEXED_TOKENS, HeldOutTexts
+from ..data.held_out.filter import HeldOutFilter
 from ..data.held_out.rows import ChosenRows
+from ..data.held_out.stored import bytes_in
 from ..data.report.survey import report_from_ids
 from ..data.report.wording import warn_of
 from ..data.sampling.windows import MemmapDataset
 from ..data.streaming.cache import EraCache
-from ..data.streaming.dataset import EraDataset
+from ..data.streaming.dataset import EraDataset, begun_era
 from ..data.streaming.eras import EraMaker
-from ..data.streaming.samples import find_held_out, hold_out, identity_of, stored_sample
+from ..data.streaming.samples import SampledCorpus, identity_of
 from ..data.streaming.sources import ID_BYTES, StreamSource
-from ..data.streaming.stored import bytes_in, open_stored
 from ..data.streaming.text import TextSource
 from ..data.streaming.tokens import TokenSource
 from ..distributed.collectives import rank
 from ..errors import InputError, first_few
 from ..interfaces import Json
-from ..storage import cache_folder, digest, unpack_numbers
+from ..storage import cache_folder, digest
 from ..text.reading.documents import Documents
 from ..text.tokenization.vocabulary import Vocabulary
 from .corpora import as_corpus, check_deduplicated, downloaded
-from .held_out import INDEXED_TOKENS, warn_of_new_split
 from .settings.arguments import RecipeArguments
 from .sources import Source
 
@@ -46,10 +44,9 @@ logger = logging.getLogger(__name__)
 Cut = Callable[[TokenCorpus], MemmapDataset]
 # In bytes of text. The first eras of all corpora take seconds together.
 _ERA_SIZE, _LEAST_ERA_SIZE, _STAND_IN_SIZE = 1 << 26, 1 << 23, 1 << 20
-_HELD_OUT_SIZE, _LEAST_HELD_OUT_SIZE = 1 << 23, 1 << 21
+_VALIDATION_SIZE = 1 << 25  # Of all such files together.
 _ERAS_IN_LIMIT = 16  # By their text. Tokens take up to 4 times as much, and 4 eras should fit.
 _SURVEYED_TOKENS = 1 << 20
-_COPIES_TO_WARN = 0.1
 
 
 def as_stream_source(
@@ -84,149 +81,125 @@ class StreamedCorpora:
     tokenizer: PreTrainedTokenizerBase
     sources: Mapping[str, StreamSource]
     record: Json
-    branches: bool = False
+    memos: Sequence[Json]  # Where each corpus of a resumed run has stopped.
 
     def __post_init__(self) -> None:
-        self._samples: list[Path] = []
-        self._held_out: dict[str, TokenCorpus] = {}
+        self._eras = self.record.setdefault("eras", {})
+        self._trained = list(self._eras.get("corpora", {}))
+        self._samples: list[SampledCorpus] = []
+        self._changed: dict[str, list[str]] = {}
         self._own = {name: self._pinned(name, source) for name, source in self.sources.items()}
         self.cache: EraCache | None = None
-        self.orders: list[str] = []  # For each corpus, what decides its eras.
+        self.key = ""  # It changes with anything that decides the eras.
 
-    def held_out(self, shares: Mapping[str, float], validation: Mapping[str, StreamSource]) -> dict[str, TokenCorpus]:
-        """The text to evaluate on: a share of each corpus, and as much of each validation file as is needed."""
-        most = ID_BYTES * INDEXED_TOKENS // max(len(shares) + len(validation), 1)
-        most = min(most, self.args.cache_bytes // _ERAS_IN_LIMIT // len(shares))
-        # Twice what is evaluated on, since some rows are boilerplate. More would only slow the start and the filter.
-        most = min(most, max(2 * ID_BYTES * self.args.max_eval_samples * self.args.max_length, _LEAST_HELD_OUT_SIZE))
-        sizes = self.record.setdefault("validation_sizes", {})  # They decide what is kept out of training.
-        earlier = {*sizes, *(name for name, own in self._own.items() if "held_out" in own)}
-        folders = {name: self._hold_out(name, share, min(most, _HELD_OUT_SIZE)) for name, share in shares.items()}
-        for name, one in validation.items():
-            folders[name] = hold_out(one, self.tokenizer, sizes.setdefault(name, most))[0]
-        self._samples += filter(None, folders.values())
-        names = {name: source.name for name, source in {**self.sources, **validation}.items()}
-        opened = {name: open_stored(folder, names[name]) for name, folder in folders.items() if folder}
-        self._held_out = {name: corpus for name, corpus in opened.items() if corpus is not None}
-        if self.branches:
-            self._keep_parents_eras(sorted(self._held_out.keys() - earlier))
-        return self._held_out
+    def sampled(self, most: int) -> dict[str, SampledCorpus]:
+        """Each has enough at hand to hold out `most` tokens, if the cache has room for that."""
+        size = min(ID_BYTES * most, ID_BYTES * INDEXED_TOKENS // len(self.sources), self._room)
+        return {name: self._sample(source, size, self._changed[name]) for name, source in self.sources.items()}
 
-    def datasets(self, cuts: Mapping[str, Cut], windows: Json) -> list[EraDataset]:
-        """`windows` says how the `cuts` cut. Call `held_out` first."""
-        args, without = self.args, functools.cache(self._filter_without)
-        self._check_filter(without())
-        filters = {name: without(*own.get("ignores", ())) for name, own in self._own.items()}
+    def held_out(
+        self, corpora: Mapping[str, SampledCorpus], validation: Mapping[str, StreamSource], shares: Mapping[str, float], most: int
+    ) -> HeldOutTexts:
+        """A validation file keeps the size that it first had at hand, which decides what it keeps out of training."""
+        sizes = self._eras.setdefault("validation_sizes", {})
+        size = min(_VALIDATION_SIZE // max(len(validation), 1), self._room)
+        return HeldOutTexts(
+            corpora,
+            {name: self._sample(source, sizes.setdefault(name, size)) for name, source in validation.items()},
+            self._eras["corpora"],
+            self.record.setdefault("validation", {}),
+            trained=self._trained,
+            shares=shares,
+            most=most,
+            separator=Vocabulary.of(self.tokenizer).separator,
+        )
+
+    def datasets(self, held_out: HeldOutTexts, cuts: Mapping[str, Cut], windows: Json) -> list[EraDataset]:
+        """`windows` says how the `cuts` cut."""
+        args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
+        keeps_out = held_out.filter()
+        self._check_earlier_filter(keeps_out)
         makers = [
-            EraMaker(source, self.tokenizer, filters[name], cuts[name], self._own[name]["era_size"], seed)
+            EraMaker(source, self.tokenizer, keeps_out, cuts[name], self._own[name]["era_size"], seed)
             for name, source in self.sources.items()
         ]
+        for number, maker in enumerate(makers):
+            maker.begun = begun_era(maker, number, self.memos)
         stand_ins = [self._stand_in(maker) for maker in makers]
-        self.orders = [maker.order for maker in makers]
-        keys = [self.orders, [identity_of(source, self.tokenizer) for source in self.sources.values()]]
-        run = digest(os.path.abspath(args.output_dir), args.dry_run, keys, windows, self.record["filter"])
-        limit = int(0.9 * args.cache_bytes) - sum(map(bytes_in, self._samples))  # The rest is for small files.
-        self.cache = EraCache(
-            cache_folder() / "eras" / run, makers, limit, args.max_length, rank() == 0, not args.dry_run
-        )
+        inputs = [[one.order, identity_of(one.source, self.tokenizer), list(one.begun.items())] for one in makers]
+        self.key = digest(inputs, windows, keeps_out.key)
+        folder = cache_folder() / "eras" / digest(os.path.abspath(args.output_dir), args.dry_run, self.key)
+        samples = {folder for sample in self._samples for folder in sample.folders}
+        limit = int(0.9 * args.cache_bytes) - sum(map(bytes_in, samples))  # The rest is for small files.
+        self.cache = EraCache(folder, makers, limit, args.max_length, rank() == 0, not args.dry_run)
         datasets = [EraDataset(self.cache, number, rows, windows) for number, rows in enumerate(stand_ins)]
         for name, dataset in zip(self.sources, datasets, strict=True):
             own, key = self._own[name], digest(dataset.fingerprint())
             if own.get("size", [None])[0] != key:
-                own["size"] = [key, *self._measured(name, dataset)]
+                text = held_out.texts.get(name)
+                own["size"] = [key, *self._measured(name, dataset, text.num_tokens if text else 0)]
             dataset.set_size(*own["size"][1:])
         return datasets
 
-    def _keep_parents_eras(self, added: list[str]) -> None:
-        """A corpus of the parent ignores the held-out text that is `added`: without a copy, an era has other rows."""
-        self._check_filter(self._filter_without(*added))
-        del self.record["filter"]
-        for own in self.record["corpora"].values():
-            if added and "size" in own:
-                own["ignores"] = sorted({*own.get("ignores", ()), *added})
-        if gone := self._gone():
-            logger.warning(
-                "Without %s, text that quotes its held-out documents is no longer left out, so a part of the current "
-                "era may be repeated. To prevent that, keep it with a weight of 0.",
-                first_few(list(gone)),
-            )
+    @property
+    def _room(self) -> int:
+        """For one sample, in bytes of text."""
+        return self.args.cache_bytes // _ERAS_IN_LIMIT // len(self.sources)
 
-    def _filter_without(self, *names: str) -> HeldOutFilter:
-        """It knows the documents of a corpus that has gone, and those that an edit has moved out of reach."""
-        records = (own for name, own in self.record["corpora"].items() if "held_out" in own and name not in names)
-        packed = [own["held_out"]["documents"] for own in records] + self.record.get("lost", [])
-        corpora = [corpus for name, corpus in self._held_out.items() if name not in names]
-        return HeldOutFilter(corpora, list(map(unpack_numbers, packed)), Vocabulary.of(self.tokenizer).separator)
+    def _sample(self, source: StreamSource, size: int, changed: Collection[str] = ()) -> SampledCorpus:
+        self._samples.append(SampledCorpus(source, self.tokenizer, size, changed))
+        return self._samples[-1]
+
+    def _check_earlier_filter(self, held_out: HeldOutFilter) -> None:
+        """Earlier releases noted the filter, and not what it had left out of the era that the run was in."""
+        if "filter" in self._eras and self._eras.pop("filter") != digest(held_out.hashes.tolist()):
+            logger.warning(
+                "More text is held out than when this run's era began, so a part of that era may be repeated or missed."
+            )
 
     def _gone(self) -> dict[str, Json]:
         """The records of the corpora that the run no longer names."""
-        return {name: own for name, own in sorted(self.record["corpora"].items()) if name not in self.sources}
+        return {name: own for name, own in sorted(self._eras["corpora"].items()) if name not in self.sources}
 
     def _pinned(self, name: str, source: StreamSource) -> Json:
-        known, pins = self.record.setdefault("corpora", {}), source.pins
+        known, pins = self._eras.setdefault("corpora", {}), source.pins
         packed = base64.b64encode(zlib.compress(json.dumps(pins).encode())).decode()
         renamed = (key for key, gone in self._gone().items() if not _changes(_unpacked(gone["files"]), pins))
         if name not in known and (earlier := next(renamed, None)):
             known[name] = known.pop(earlier)
-        size = max(_ERA_SIZE // len(self.sources), _LEAST_ERA_SIZE)
-        size = min(size, self.args.cache_bytes // _ERAS_IN_LIMIT // len(self.sources))
-        own = known.setdefault(name, {"files": packed, "era_size": size})
-        if changes := _changes(_unpacked(own["files"]), pins):
+            self._trained[self._trained.index(earlier)] = name
+        before = _unpacked(known[name]["files"]) if name in known else {}
+        self._changed[name] = [file for file, pin in pins.items() if before.get(file) != pin]
+        if name in known and (changes := _changes(before, pins)):
             self._refuse(f"{source.name} ({changes})")
+        size = min(max(_ERA_SIZE // len(self.sources), _LEAST_ERA_SIZE), self._room)
+        own = known.setdefault(name, {"era_size": size})
         own["files"] = packed
         return own
-
-    def _check_filter(self, held_out: HeldOutFilter) -> None:
-        value = digest(sorted(held_out.hashes))
-        if self.record.get("filter", value) != value:
-            self._refuse("the text that is evaluated on")
-        self.record["filter"] = value
 
     def _refuse(self, change: str) -> None:
         if self.args.trains and not self.args.accept_data_change:
             raise other_data(change)
         logger.warning("This has changed since the checkpoint: %s.", change)
 
-    def _hold_out(self, name: str, share: float, most: int) -> Path | None:
-        own, source = self._own[name], self.sources[name]
-        gone = list(self._gone().values()) if share else []  # It may be one of those, edited.
-        for earlier in [own] if "held_out" in own else gone:
-            if "held_out" in earlier:
-                folder = find_held_out(source, self.tokenizer, earlier["held_out"])
-                if open_stored(folder, source.name) is not None or not share:
-                    own |= {key: earlier[key] for key in ("held_out", "may_be_trained_on") if key in earlier}
-                    return folder
-        if not share:
-            return None
-        if "held_out" in own:
-            self.record.setdefault("lost", []).append(own["held_out"]["documents"])
-        if "filter" in self.record:  # The run has trained. Only a scan could tell whether on this text.
-            warn_of_new_split(name, own)
-        folder, own["held_out"] = hold_out(source, self.tokenizer, max(min(round(share * source.size), most), 1))
-        return folder
-
     def _stand_in(self, maker: EraMaker) -> ChosenRows:
-        self._samples.append(stored_sample(maker.source, self.tokenizer, min(_STAND_IN_SIZE, maker.size // 4)))
-        if (windows := maker.windows(self._samples[-1])) is None:
-            raise InputError(f"Found no text in {maker.source.name}: it is empty. Check the files and --text_column.")
+        windows = maker.cut(self._sample(maker.source, min(_STAND_IN_SIZE, maker.size // 4)).at_hand)
         return ChosenRows(windows, np.arange(max(len(windows) - 1, 1)))  # The last one is short.
 
-    def _measured(self, name: str, dataset: EraDataset) -> tuple[int, int, bool]:
+    def _measured(self, name: str, dataset: EraDataset, held_out: int) -> tuple[int, int, bool]:
         """Report on the first era. Returns the rows and the tokens of an epoch, and whether those are estimates."""
         source, (era, windows) = self.sources[name], dataset.first_era()
         tokens, left_out = era.counts["tokens"], era.counts.get("held_out", 0)
-        share = left_out / (tokens + left_out)
-        level = logging.WARNING if share > self.args.validation_share + _COPIES_TO_WARN else logging.INFO
         if left_out:
             message = "Not training on %.1f%% of the first era of %s: held-out text, and its copies."
-            logger.log(level, message, 100 * share, name)
-        if era.counts.get("unknown_tokens", 0) >= 0.005 * tokens:
-            message = "%.1f%% of the tokens of %s are the unknown token. Use a tokenizer that suits the text."
-            logger.warning(message, 100 * era.counts["unknown_tokens"] / (tokens + left_out), name)
+            logger.info(message, 100 * left_out / (tokens + left_out), name)
         warn_of(f"a sample of {source.name}", report_from_ids(windows.corpus, self.tokenizer, _SURVEYED_TOKENS), None)
-        scale = 1 if era.next is None else max(source.size / era.counts["size"], 1)
-        return round(scale * era.rows), round(scale * tokens), era.next is not None
+        if era.next is None:
+            return era.rows, tokens, False
+        # Of a file that is read from its start, the first era has far more than its share of the held-out text.
+        total = max((tokens + left_out) * source.size / era.counts["size"] - held_out, tokens)
+        return round(era.rows * total / tokens), round(total), True
 
 
 def _unpacked(packed: str) -> dict[str, str]:

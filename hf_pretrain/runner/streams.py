@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -16,8 +15,10 @@ from ..collators.base import Collator
 from ..collators.causal import DataCollatorForCausalLM
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.corpus.token_files import TokenFiles
+from ..data.held_out.avoiding import AvoidingWindows
+from ..data.held_out.choice import INDEXED_TOKENS
 from ..data.held_out.rows import HeldOutStream
-from ..data.held_out.selection import Spans
+from ..data.held_out.spans import Spans, outside, unpack_spans
 from ..data.held_out.texts import SEPARATOR, Texts, as_code_points
 from ..data.sampling.stages import Stage
 from ..data.sampling.stream import SampleStream
@@ -32,14 +33,17 @@ from ..text.tokenization.vocabulary import Vocabulary
 from .corpora import SCANNED_BYTES, as_corpus, opened
 from .corpus_size import sampled
 from .earlier_data import EarlierData
-from .held_out import INDEXED_TOKENS, choose_splits, report_overlap, seen_in_training, without_boilerplate
+from .overlap import report_overlap, seen_in_training, without_boilerplate
+from .prepared import TrainingText, split_corpora
 from .settings.arguments import RecipeArguments
 from .sources import named_sources, source_names
 from .streaming import Cut, StreamedCorpora, as_stream_source
+from .unknown_tokens import check_unknown_share, unknown_share
 
 logger = logging.getLogger(__name__)
 
 Streams = tuple[SampleStream, SampleStream]
+_LEAST_HELD_OUT, _MOST_HELD_OUT = 1 << 19, 1 << 21  # Bounds on the limit for a corpus, in tokens.
 
 
 class RecipeData:
@@ -53,12 +57,12 @@ class RecipeData:
     ) -> None:
         """A branch begins with the choices of its parent, and its corpora may come and go."""
         stored = checkpoint.metadata.corpora if checkpoint else {}
-        self._branches = bool(checkpoint and checkpoint.is_parent)
+        self._stored_corpora = checkpoint.position.mixture["corpora"] if checkpoint and checkpoint.position else []
         self.args = args
         self.record = copy.deepcopy(stored)
         self.whole_sources, validation = named_sources(args, built_in, self.record)
         self.earlier = EarlierData(checkpoint, args, self.whole_sources, self.record) if checkpoint else None
-        if self._branches and stored.get("separate") is False and self.record["separate"]:
+        if checkpoint and checkpoint.is_parent and stored.get("separate") is False and self.record["separate"]:
             _check_may_separate(args)
         self.by_eras = self.record["by_eras"] = self._reads_by_eras()
         self.sources = sampled(self.whole_sources) if args.dry_run and not args.streaming else self.whole_sources
@@ -95,20 +99,17 @@ class RecipeData:
         corpora = {name: prepared(source, deduplicate=self.args.deduplicate) for name, source in self.sources.items()}
         for corpus in corpora.values():
             corpus.check_tokenizer(collator.vocabulary)
-        separator, shares = (
-            collator.vocabulary.separator,
-            self._shares({name: len(one) for name, one in corpora.items()}),
-        )
+        given = {name: prepared(source) for name, source in self.validation.items()}
+        self._check_unknown(corpora, given, collator.vocabulary)
+        separator = collator.vocabulary.separator
+        shares = self._shares(corpora, lambda name: len(corpora[name]))
         if self.earlier and self.earlier.lacks_splits:
-            splits = self.earlier.splits_of_windows(corpora, shares, separator, languages)
-        else:
-            reread = self.earlier.reread() if self.earlier else ()
-            splits = choose_splits(corpora, shares, separator, self.record.setdefault("splits", {}), reread)
-        training = [(corpora[name], split.train(corpora[name].num_tokens)) for name, split in splits.items()]
-        train = [cuts[name](corpus, spans) for name, (corpus, spans) in zip(splits, training, strict=True)]
-        windows = {name: cuts[name](corpora[name], split.held_out) for name, split in splits.items() if split.held_out}
-        windows |= {name: cuts[name](prepared(source)) for name, source in self.validation.items()}
-        return self.mix(train, self._unseen(windows, lambda: training, _identity(training), separator, start))
+            self.earlier.recover_windows(corpora, shares, separator, languages)
+        training, held_out = self._split(corpora, given, shares, separator)
+        train = [_avoiding(cuts[name](text.corpus, text.spans), text.avoided) for name, text in training.items()]
+        windows = {name: cuts[name](corpus) for name, corpus in held_out.items()}
+        trained = [(text.corpus, text.trained) for text in training.values()]
+        return self.mix(train, self._unseen(windows, lambda: trained, _identity(trained), separator, start))
 
     def close(self) -> None:
         if self._streamed and self._streamed.cache:
@@ -122,14 +123,15 @@ class RecipeData:
         self.is_used = True
         corpora = {name: as_code_points(opened(source), vocabulary) for name, source in self.sources.items()}
         given = {name: as_code_points(opened(source), vocabulary) for name, source in self.validation.items()}
-        held_out = {name: Texts(corpus, [(0, corpus.num_tokens)]) for name, corpus in given.items()}
-        shares = dict.fromkeys(corpora, 0 if given else self.args.validation_share)
+        shares = dict.fromkeys(corpora, 0.0 if given else self.args.validation_share)
         if corpora and self.earlier and self.earlier.lacks_splits:
-            splits = self.earlier.splits_of_texts(corpora, shares)
-        else:
-            splits = choose_splits(corpora, shares, SEPARATOR, self.record.setdefault("splits", {})) if corpora else {}
-        train = [Texts(corpora[name], split.train(corpora[name].num_tokens)) for name, split in splits.items()]
-        held_out = held_out or {name: Texts(corpora[name], split.held_out) for name, split in splits.items()}
+            self.earlier.recover_texts(corpora, shares)
+        texts, chosen = self._split(corpora, given, shares, SEPARATOR)
+        if self.earlier:
+            self.earlier.note_other_texts(list(texts))
+        train = [Texts(text.corpus, text.trained) for text in texts.values()]
+        held_out = {name: Texts(corpus, [(0, corpus.num_tokens)]) for name, corpus in given.items()}
+        held_out = held_out or {name: Texts.of_documents(corpus) for name, corpus in chosen.items()}
         if train:
             most = INDEXED_TOKENS // max(len(held_out), 8)
             rows = {name: _first_characters(texts, most) for name, texts in held_out.items()}
@@ -190,29 +192,77 @@ class RecipeData:
         streamed = functools.partial(as_stream_source, args=args, collator=collator, split=split, start=start)
         sources = {name: streamed(source, bool(args.streaming)) for name, source in self.sources.items()}
         validation = {name: streamed(source, True) for name, source in self.validation.items()}
-        corpora = self._streamed = StreamedCorpora(
-            args, tokenizer, sources, self.record.setdefault("eras", {}), self._branches
-        )
-        held_out = corpora.held_out(self._shares(dict.fromkeys(sources, math.inf)), validation)
-        train = corpora.datasets(cuts, settings)
+        memos = [one["era"] for one in self._stored_corpora if "era" in one]
+        corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record, memos)
+        samples = corpora.sampled(self._most_held_out)
+        shares = self._shares(samples, lambda name: len(samples[name].at_hand) / samples[name].share_at_hand)
+        held_out = corpora.held_out(samples, validation, shares, self._most_held_out)
+        train = corpora.datasets(held_out, cuts, settings)
+        stand_ins = {name: dataset.stand_in.corpus for name, dataset in zip(sources, train, strict=True)}
+        self._check_unknown(stand_ins, {name: held_out.texts[name] for name in validation}, collator.vocabulary)
 
         def first_eras() -> list[tuple[TokenCorpus, Spans]]:
-            return [(one, [(0, one.num_tokens)]) for one in (dataset.first_era()[1].corpus for dataset in train)]
+            eras = (dataset.first_era() for dataset in train)
+            return [(one.corpus, outside(unpack_spans(era.avoided), one.corpus.num_tokens)) for era, one in eras]
 
-        windows = {name: cuts[name](corpus) for name, corpus in held_out.items()}
-        identity = [[one.fingerprint() for one in train], corpora.orders, self.record["eras"]["filter"]]
-        return self.mix(train, self._unseen(windows, first_eras, identity, collator.vocabulary.separator, start))
+        windows = {name: cuts[name](corpus) for name, corpus in held_out.texts.items()}
+        return self.mix(train, self._unseen(windows, first_eras, corpora.key, collator.vocabulary.separator, start))
 
-    def _shares(self, documents: Mapping[str, float]) -> dict[str, float]:
+    @property
+    def _most_held_out(self) -> int:
+        """Twice what is evaluated on, since some rows are boilerplate. More would only slow the start and the filter."""
+        return min(max(2 * self.args.max_eval_samples * self.args.max_length, _LEAST_HELD_OUT), _MOST_HELD_OUT)
+
+    def _split(
+        self,
+        corpora: Mapping[str, TokenCorpus],
+        validation: dict[str, TokenCorpus],
+        shares: Mapping[str, float],
+        separator: int | None,
+    ) -> tuple[dict[str, TrainingText], dict[str, TokenCorpus]]:
+        """The text to train on, and that to evaluate on."""
+        if not corpora:
+            return {}, validation
+        if self.args.dry_run:  # It has only samples, which the stored records do not describe.
+            self.record |= {"splits": {}, "validation": {}}
+        elif self.earlier:
+            self.earlier.recover_reread(corpora, shares, separator)
+        training, held_out = split_corpora(corpora, validation, shares, self._most_held_out, separator, self.record)
+        if self.earlier:
+            self.earlier.note_copies()
+        return training, held_out.texts
+
+    def _shares(self, names: Collection[str], documents: Callable[[str], float]) -> dict[str, float]:
         """How much each corpus holds out. Beside a validation file, it does so only if it has enough `documents`."""
         share, chosen = self.args.validation_share, self.record.setdefault("holds_out", {})
-        is_pooled = self.record.get("pooled")  # Such a run has trained on all its text, if it has a validation file.
-        for name, count in documents.items():
-            can_spare = not is_pooled and count * share >= 1
-            if name not in chosen and self.validation and share and not can_spare and not is_pooled:
-                logger.info("%s has too few documents to hold one out, so it gets no results of its own.", name)
-            chosen[name] = bool(share and (not self.validation or chosen.get(name, can_spare)))
-        return {name: share * chosen[name] for name in documents}
+        for name in names:
+            if not (share and self.validation):
+                chosen[name] = bool(share)
+            elif self.record.get("pooled"):  # Such a run has trained on all its text.
+                chosen.setdefault(name, False)
+            elif name not in chosen:
+                chosen[name] = documents(name) * share >= 1
+                if not chosen[name]:
+                    logger.info("%s has too few documents to hold one out, so it gets no results of its own.", name)
+        return {name: share * chosen[name] for name in names}
+
+    def _check_unknown(
+        self, corpora: Mapping[str, TokenCorpus], validation: Mapping[str, TokenCorpus], vocabulary: Vocabulary
+    ) -> None:
+        """A run that has begun goes on, whatever the share. The card gets it from `record`."""
+        if vocabulary.unknown is None:
+            return
+        shares = {name: unknown_share(one, vocabulary.unknown) for name, one in {**corpora, **validation}.items()}
+        self.record["unknown"] = shares
+        if self.args.model_name_or_path or self.args.tokenizer_name:
+            advice = "Give --add_unknown_characters or --extend_vocab, or name another --tokenizer_name."
+        else:
+            advice = "Give a larger --vocab_size, or --tokenizer_kind bpe, which can spell any text."
+        if not corpora:
+            advice = "Evaluate on text that its tokenizer can spell."
+        for name, share in shares.items():
+            is_refused = not self.earlier and (name in corpora or not corpora)
+            check_unknown_share(name, share, advice if is_refused else None)
 
     def _unseen(
         self,
@@ -266,6 +316,10 @@ def _cut(
 ) -> MemmapDataset:
     options: Json = {"tokenizer": tokenizer, "language": language, "start_token_id": start}
     return MemmapDataset(corpus, capacity, split=split, reserve=0, spans=spans or [(0, corpus.num_tokens)], **options)
+
+
+def _avoiding(windows: MemmapDataset, spans: Spans) -> MemmapDataset:
+    return AvoidingWindows(windows, spans) if spans else windows
 
 
 def _identity(training: Sequence[tuple[TokenCorpus, Spans]]) -> object:

@@ -13,8 +13,9 @@ from ..data.corpus.token_files import TokenFiles
 from ..errors import InputError
 from ..remote.transfers import local_folder
 from ..storage import cached, digest, read_json, write_json
+from ..text.lots import sample_passages
 from ..text.reading.documents import Documents
-from ..text.tokenization.extension import extend_vocabulary, sample_passages
+from ..text.tokenization.extension import extend_vocabulary
 from ..text.tokenization.pipeline import drop_token_types, for_prompts, with_published_rules
 from ..text.tokenization.tokenizers import Kind, load_tokenizer, train_tokenizer
 from ..text.tokenization.unknown import add_unknown_characters
@@ -97,7 +98,7 @@ def _extended(
 
     def build(folder: Path) -> None:
         logger.info("Learning up to %s more tokens.", f"{args.extend_vocab:,}")
-        passages = sample_passages(texts, _SAMPLE_CHARS)
+        passages = [passage for text in texts for passage in sample_passages(text, _SAMPLE_CHARS // len(texts))]
         if not passages:
             raise InputError(f"Found no text in {Documents(texts)}: it is empty. Check the files and --text_column.")
         aside = passages[_MEASURED_EVERY - 1 :: _MEASURED_EVERY]

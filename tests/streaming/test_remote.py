@@ -132,7 +132,7 @@ def test_an_object_that_changes_stops_the_run_and_its_resume(runs, s3, files):
 def in_proportion():
     """Samples and blocks as small beside this corpus as the real ones are beside a large one."""
     sizes = importlib.import_module("hf_pretrain.runner.corpus_size")
-    sizes.SAMPLE_CHARS = sizes._LEARNT_BYTES = 20_000
+    sizes.SAMPLE_BYTES = sizes._LEARNT_BYTES = 20_000
     paths = importlib.import_module("hf_pretrain.remote.paths")
     paths._BLOCK = paths._PARQUET_BLOCK = 4096
 

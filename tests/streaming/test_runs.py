@@ -89,7 +89,7 @@ def test_a_plain_loop_on_a_staged_mixture_with_a_learnt_tokenizer_resumes_exactl
 
 def sample_little():
     """Or else the start would read all of so small a corpus, and find its fault."""
-    importlib.import_module("hf_pretrain.runner.corpus_size").SAMPLE_CHARS = 5000
+    importlib.import_module("hf_pretrain.runner.corpus_size").SAMPLE_BYTES = 5000
 
 
 def test_a_broken_record_stops_every_rank_after_the_run_has_saved(runs):

@@ -28,6 +28,7 @@ class ChosenRows:
 
     def __init__(self, dataset: MemmapDataset, rows: np.ndarray) -> None:
         self._dataset, self._rows = dataset, rows
+        self.corpus = dataset.corpus
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -1,74 +1,46 @@
-"""Set whole documents aside for evaluation."""
-
-import bisect
-import logging
-import math
+"""Choose held-out text by its hashes, so that the choice depends on nothing but the text."""
 
 import numpy as np
 
-from ...arithmetic import ceil_div
-from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.concatenated import Blocks
 from ..corpus.token_corpus import TokenCorpus
+from .copy_index import LONGEST_COPY, span_hashes
+from .spans import Spans, as_spans
 
-logger = logging.getLogger(__name__)
-
-Spans = list[tuple[int, int]]
-_MAX_TOKENS = 2_000_000
-_MAX_BLOCKS = 16
-_SEARCHED_TOKENS = 1 << 20
-
-
-def hold_out(corpus: TokenCorpus, share: float, separator: int | None) -> tuple[Spans, Spans]:
-    """Returns the token ranges to train on, and those to evaluate on.
-
-    The documents come in blocks from the corpus's whole length, since its end alone is often one book or one site.
-    The choice depends on nothing but the corpus and `share`, so runs with other seeds or lengths are comparable.
-    """
-    total = corpus.num_tokens
-    wanted = max(min(round(share * total), _MAX_TOKENS), 1)
-    indexed = all(file.starts is not None for file in corpus.files)
-    blocks = min(max(wanted * len(corpus) // total if indexed else wanted // 4096, 1), _MAX_BLOCKS)
-
-    def next_document_start(token: int) -> int:
-        """The first start of a document at or after `token`."""
-        if token >= total:
-            return total
-        if not indexed:
-            tokens, _ = ConcatenatedTokens(corpus.files).read(token - 1, min(_SEARCHED_TOKENS, total - token + 1))
-            return token + int(np.argmax(tokens == separator))
-        return corpus.document_start(bisect.bisect_left(range(len(corpus)), token, key=corpus.document_start))
-
-    held_out: Spans = []
-    for block in range(blocks):
-        start = next_document_start(max(total * (2 * block + 1) // (2 * blocks), held_out[-1][1] if held_out else 1))
-        if start < total:
-            held_out.append((start, next_document_start(start + wanted // blocks)))
-    if indexed and len(corpus) > 1 and not 0 < sum(stop - start for start, stop in held_out) <= 3 * wanted:
-        # The documents are long: take the one whose length is closest to the target.
-        documents = range(0, len(corpus), ceil_div(len(corpus), 1000))
-        spans = [(corpus.document_start(one), corpus.document_start(one + 1)) for one in documents]
-        held_out = [min(spans, key=lambda span: abs(math.log((span[1] - span[0] + 1) / wanted)))]
-        if (taken := (held_out[0][1] - held_out[0][0]) / total) > max(3 * share, 0.15):
-            message = "The held-out document is %.0f%% of %s. To train on it too, give a --validation_file."
-            logger.warning(message, 100 * taken, corpus.path)
-    elif not held_out:
-        logger.warning("%s is a single document, so its end is held out for evaluation.", corpus.path)
-        held_out = [(total - wanted, total)]
-    return outside(held_out, total), held_out
+_MOST_DOCUMENTS = 10_000  # It bounds the size of a checkpoint's record.
+_LEAST_PIECE = 32  # The filter finds no shorter passage within a document.
+_SPARE = 64  # This many times the wanted text is kept in view during the search.
 
 
-def joined(spans: Spans) -> Spans:
-    """The same tokens, as sorted spans that do not overlap."""
-    result: Spans = []
-    for start, stop in sorted(spans):
-        if result and start <= result[-1][1]:
-            result[-1] = result[-1][0], max(result[-1][1], stop)
-        else:
-            result.append((start, stop))
-    return result
+def piece_size(wanted: int, total: int) -> int:
+    """A document is cut in pieces if it would be over half of the held-out text, unless all of that is short."""
+    return max(wanted // (2 * LONGEST_COPY), min(total // 64, 512), _LEAST_PIECE)
 
 
-def outside(spans: Spans, total: int) -> Spans:
-    """The parts of the range from 0 to `total` that the sorted `spans` do not cover."""
-    cuts = [0, *(cut for span in spans for cut in span), total]
-    return [(start, stop) for start, stop in zip(cuts[::2], cuts[1::2], strict=True) if start < stop]
+def candidates(offsets: np.ndarray, piece: int) -> np.ndarray:
+    """Rows of (start, stop): the documents, with a long one in pieces. No piece has its document's last token."""
+    documents = np.column_stack([offsets[:-1], offsets[1:]])
+    is_long = np.diff(offsets) > (LONGEST_COPY * piece or np.inf)
+    starts = [np.arange(start, stop - piece, piece) for start, stop in documents[is_long]]
+    return np.concatenate([documents[~is_long], *(np.column_stack([own, own + piece]) for own in starts)])
+
+
+def propose(corpus: TokenCorpus, wanted: int, piece: int, separator: int | None) -> Spans:
+    """About `wanted` tokens: the documents with the lowest hashes, in that order. Exact copies count toward it."""
+    blocks = Blocks(corpus, separator)
+    highest = np.uint64(min(2**64 * _SPARE * max(wanted, piece) // corpus.num_tokens, 2**64 - 1))
+    found_hashes, found_spans = [], []
+    for start, stop in blocks.spans():
+        tokens, offsets = blocks.read(start, stop)
+        spans = candidates(offsets, piece)
+        hashes = span_hashes(tokens, spans).view(np.uint64)
+        found_hashes.append(hashes[hashes <= highest])
+        found_spans.append(start + spans[hashes <= highest])
+
+    _, firsts, counts = np.unique(np.concatenate(found_hashes), return_index=True, return_counts=True)
+    spans = np.concatenate(found_spans)[firsts]
+    costs = counts * (spans[:, 1] - spans[:, 0])
+    is_repeated_often = (counts > 1) & (2 * costs > wanted)  # These come last, or one could be all that is held out.
+    order = np.argsort(costs * is_repeated_often, kind="stable")
+    count = np.searchsorted(costs[order].cumsum() - costs[order] / 2, wanted)
+    return as_spans(spans[order[: np.clip(count, 1, _MOST_DOCUMENTS)]])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from ..corpus.token_corpus import TokenCorpus, open_corpus
 from ..corpus.token_files import TokenFiles
 from ..formats.arrays import DiskArray, TokenFile
 from ..prepare.batches import batches_of
-from .selection import Spans
+from .spans import Spans
 
 SEPARATOR = 0
 _BLOCK = 1 << 20
@@ -52,13 +53,18 @@ class Texts(NamedInput):
         self.spans = spans
         self._fingerprint = digest(corpus.files[0].tokens.path, spans)  # As a `datasets` object has.
 
+    @classmethod
+    def of_documents(cls, corpus: TokenCorpus) -> Self:
+        """Of an excerpt, in which a piece of a document ends with no separator."""
+        return cls(corpus, list(itertools.pairwise(map(corpus.document_start, range(len(corpus) + 1)))))
+
     def __str__(self) -> str:
         return str(self.corpus.path)
 
     def __iter__(self) -> Iterator[str]:
         values = self.corpus.files[0].tokens.values
         blocks = (
-            text_of(values[at : min(at + _BLOCK, stop)]) + "\0" * (at + _BLOCK >= stop)
+            text_of(values[at : min(at + _BLOCK, stop)].astype("<u4")) + "\0" * (at + _BLOCK >= stop)
             for start, stop in self.spans
             for at in range(start, stop, _BLOCK)
         )

@@ -19,10 +19,10 @@ from ...ownership import remove_own
 from ...remote.retries import Unreachable
 from ...storage import DIGEST, SCRATCH, atomic, explain_write_errors, is_visible, locked, read_json, write_json
 from ..formats.arrays import unmap
+from ..held_out.stored import TOKENS, bytes_in, store, stored_size
 from ..prepare.shards import Tokenized
 from ..workers import exit_with_parent
-from .eras import Era, EraMaker, EraStart
-from .stored import TOKENS, bytes_in, store, stored_size
+from .eras import Era, EraMaker, EraStart, Removal
 
 logger = logging.getLogger(__name__)
 
@@ -80,10 +80,10 @@ class EraCache:
     def describe(self, start: EraStart) -> Era | None:
         """None unless it has been made lately."""
         try:
-            rows, counts, following = read_json(self.folder / f"{start}.json")
+            rows, counts, following, removal, avoided = read_json(self.folder / f"{start}.json")
         except FileNotFoundError:
             return None
-        return Era(start, rows, counts, following and EraStart(*following))
+        return Era(start, rows, counts, following and EraStart(*following), Removal(*removal), avoided)
 
     def close(self) -> None:
         if self._has_maker() and self._child:

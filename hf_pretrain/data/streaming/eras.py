@@ -17,13 +17,14 @@ from ...text.reading.documents import Document
 from ...text.segmentation.boundaries import DOCUMENT
 from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.token_corpus import TokenCorpus
-from ..held_out.copy_index import HeldOutFilter
+from ..held_out.filter import HeldOutFilter
+from ..held_out.spans import Spans, among_the_rest, pack_spans, tokens_in, unpack_spans
+from ..held_out.stored import joined, only, open_stored
 from ..prepare.batches import batches_of
 from ..prepare.shards import Tokenized
 from ..sampling.windows import MemmapDataset
 from ..workers import available_cores, ordered_map
 from .sources import Counts, Encode, StreamSource, in_threads, size_of
-from .stored import joined, only, open_stored
 from .stretches import GROUP, Stretch
 
 if TYPE_CHECKING:
@@ -54,6 +55,15 @@ class Era(NamedTuple):
     rows: int
     counts: dict[str, int]  # Its `tokens`, the `size` of its text, the tokens that are `held_out`, and lost text.
     next: EraStart | None  # None if it is the whole corpus, and so serves every epoch.
+    removal: "Removal"
+    avoided: str  # Packed spans of its stored text, which were held out only after it had begun.
+
+
+class Removal(NamedTuple):
+    """What was left out of an era. A checkpoint keeps it, since the era's order depends on it."""
+
+    filter: str  # The key of the filter that decided it.
+    spans: str  # Packed.
 
 
 class _Cursor:
@@ -84,6 +94,7 @@ class EraMaker:
     Args:
         size: About how much text an era has.
         cut: Makes the windows of a corpus.
+        begun: The era in which a run has stopped, if it was made with another filter than `held_out`.
     """
 
     source: StreamSource
@@ -92,6 +103,7 @@ class EraMaker:
     cut: Callable[[TokenCorpus], MemmapDataset]
     size: int
     seed: int
+    begun: dict[EraStart, Removal] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._stretches = self.source.stretches(self.size // GROUP)
@@ -116,7 +128,11 @@ class EraMaker:
                 f"{changed} has changed since the run began. Put it back as it was, or resume with "
                 "--accept_data_change."
             )
-        tokenized = self._tokenize(documents, counts)
+        tokenized, spans = self._tokenize(documents, counts)
+        removal = self.begun.get(start) or Removal(self.held_out.key, pack_spans(spans))
+        removed = unpack_spans(removal.spans)
+        counts["held_out"] = tokens_in(removed)
+        avoided = pack_spans(among_the_rest(spans, removed))
         if counts["broken"]:
             logger.warning("Skipped %d broken record(s) of %s.", counts["broken"], self.source.name)
 
@@ -125,14 +141,14 @@ class EraMaker:
             epochs, group_number = divmod(start.group + 1, self._stretches.groups)
             following = following._replace(epoch=start.epoch + epochs, group=group_number, step=0)
         is_whole = following.epoch > start.epoch and not start.group and not start.step
-        return tokenized, Era(start, 0, counts, None if is_whole else following)
+        return _without(tokenized, removed), Era(start, 0, counts, None if is_whole else following, removal, avoided)
 
     def counted(self, era: Era, folder: Path) -> Era:
         """`era` with the rows of its stored documents."""
         windows = self.windows(folder)
         rows, tokens = (0, 0) if windows is None else (len(windows), windows.num_tokens)
         following = era.next and era.next._replace(first=era.start.first + rows)
-        return Era(era.start, rows, {**era.counts, "tokens": tokens}, following)
+        return era._replace(rows=rows, counts={**era.counts, "tokens": tokens}, next=following)
 
     def windows(self, folder: Path) -> MemmapDataset | None:
         corpus = open_stored(folder, self.source.name)
@@ -170,23 +186,35 @@ class EraMaker:
         steps, share = ceil_div(total, self.size), self._weights[stretch] / total
         return math.ceil(share * (min(step, steps - 1) * total / steps + max(step - steps + 1, 0) * 2 * self.size))
 
-    def _tokenize(self, documents: list[Document], counts: Counts) -> Tokenized:
+    def _tokenize(self, documents: list[Document], counts: Counts) -> tuple[Tokenized, Spans]:
+        """And what the filter finds in them."""
         encode = self._encode = self._encode or self.source.encoder(self.tokenizer)
         batches = list(batches_of(documents))
 
-        def run(number: int) -> tuple[Tokenized, Counts]:
+        def run(number: int) -> tuple[Tokenized, Spans, Counts]:
             batch = encode(batches[number], own := Counts())
             batch = only(batch, batch.lengths > 0)
-            offsets, is_held_out = self.held_out.divide(batch.tokens, offsets_of(batch.lengths))
-            batch.levels[offsets[:-1]] = DOCUMENT
-            batch = batch._replace(lengths=np.diff(offsets), sizes=np.diff(offsets))
-            return only(batch, ~is_held_out), own + Counts(held_out=int(batch.lengths[is_held_out].sum()))
+            return batch, self.held_out.spans(batch.tokens, offsets_of(batch.lengths)), own
 
         workers = min(available_cores(), _MOST_WORKERS) if len(batches) > _FEW_BATCHES else 1
-        results = list(ordered_map(run, range(len(batches)), workers))
-        for _, own in results:
+        tokenized: list[Tokenized] = []
+        spans: Spans = []
+        before = 0
+        for batch, found, own in ordered_map(run, range(len(batches)), workers):
+            tokenized.append(batch)
+            spans += [(before + start, before + stop) for start, stop in found]
             counts.update(own)
-        return joined([batch for batch, _ in results])
+            before += len(batch.tokens)
+        return joined(tokenized), spans
+
+
+def _without(documents: Tokenized, spans: Spans) -> Tokenized:
+    """What follows a span begins a document."""
+    edges = np.array(spans, np.int64).ravel()
+    offsets = np.union1d(offsets_of(documents.lengths), edges)
+    documents.levels[offsets[:-1]] = DOCUMENT
+    pieces = documents._replace(lengths=np.diff(offsets), sizes=np.diff(offsets))
+    return only(pieces, np.searchsorted(edges, offsets[:-1], "right") % 2 == 0)
 
 
 def _once_each(group: list[Stretch]) -> list[Stretch]:

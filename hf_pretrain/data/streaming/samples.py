@@ -1,77 +1,31 @@
-"""The documents that a streamed corpus holds out, and a sample for statistics. Both are read again at a resume."""
+"""A tokenized sample of a streamed corpus, from which its held-out text is chosen."""
 
-import itertools
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...errors import InputError
 from ...interfaces import Json
-from ...rng import make_key
 from ...storage import cached, digest, pack_numbers, read_json, unpack_numbers, write_json
-from ...text.reading.documents import Document
-from ...text.tokenization.vocabulary import Vocabulary, offsets_of
-from ..held_out.copy_index import document_hashes
+from ...text.lots import lot_of
+from ...text.tokenization.vocabulary import Vocabulary
+from ..corpus.token_corpus import TokenCorpus
+from ..held_out.record import HeldOut
+from ..held_out.spans import Spans
+from ..held_out.stored import joined, open_stored, store
+from ..held_out.whole import excerpt
 from ..prepare.batches import batches_of
-from ..prepare.shards import Tokenized
-from .sources import Counts, StreamSource, flattened, in_threads, size_of
-from .stored import joined, only, store
-from .stretches import Stretch
+from .search import HeldOutSearch, place_of
+from .sources import Counts, StreamSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_CHOICE = "choice.json"
-_MOVED_DOCUMENTS = 1000  # How much further a changed file is searched.
-
-
-def stored_sample(source: StreamSource, tokenizer: "PreTrainedTokenizerBase", size: int) -> Path:
-    def build(folder: Path) -> None:
-        store(folder, _tokenized(source, tokenizer, _about(source.sample(size), size)), source.is_segmented)
-
-    return cached(f"samples/{digest(identity_of(source, tokenizer), size)}", build)
-
-
-def hold_out(source: StreamSource, tokenizer: "PreTrainedTokenizerBase", size: int) -> tuple[Path, Json]:
-    """The stored documents, and the record by which `find_held_out` finds them again. It holds none of their text."""
-
-    def build(folder: Path) -> None:
-        sample = source.sample(size)
-        documents = _distinct(_tokenized(source, tokenizer, _about(sample, size)))
-        places = [
-            [source.names[one.files[0]], source.names[one.files[-1]], one.start, one.stop, len(read)]
-            for one, read in sample.items()
-        ]
-        store(folder, documents, source.is_segmented)
-        write_json(folder / _CHOICE, {"places": places, "documents": pack_numbers(_hashes(documents))})
-
-    identity = identity_of(source, tokenizer)
-    folder = cached(f"samples/{(key := digest(identity, size, 'held out'))}", build)
-    return folder, read_json(folder / _CHOICE) | {"pins": digest(source.pins), "cache": [identity, key]}
-
-
-def find_held_out(source: StreamSource, tokenizer: "PreTrainedTokenizerBase", record: Json) -> Path:
-    """Those of the recorded documents that the files still have, near where they were."""
-    paths, numbers = list(source.sizes), {name: number for number, name in enumerate(source.names.values())}
-    further = 0 if record["pins"] == digest(source.pins) else _MOVED_DOCUMENTS
-
-    def read(place: tuple[str, str, int, int | None, int]) -> list[Document]:
-        first, last, start, stop, count = place
-        number = numbers.get(first, 0 if len(paths) == 1 else None)  # A single file may have a new name.
-        if number is None or start > source.sizes[paths[number]]:
-            return []
-        files = paths[number : max(numbers.get(last, 0), number) + 1]
-        return list(itertools.islice(source.read(Stretch(tuple(files), start, stop), Counts()), count + further))
-
-    def build(folder: Path) -> None:
-        documents = _distinct(_tokenized(source, tokenizer, list(itertools.chain(*in_threads(read, record["places"])))))
-        is_held_out = np.isin(_hashes(documents), unpack_numbers(record["documents"]))
-        store(folder, only(documents, is_held_out), source.is_segmented)
-        write_json(folder / _CHOICE, {name: record[name] for name in ("places", "documents")})
-
-    identity, (first_identity, first_key) = identity_of(source, tokenizer), record["cache"]
-    return cached(f"samples/{first_key if identity == first_identity else digest(identity, record)}", build)
+_WHERE = "where.json"
 
 
 def identity_of(source: StreamSource, tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -80,28 +34,90 @@ def identity_of(source: StreamSource, tokenizer: "PreTrainedTokenizerBase") -> s
     return digest(source.cache_key, vocabulary.fingerprint(), vocabulary.spec)
 
 
-def _about(sample: dict[Stretch, list[Document]], size: int) -> list[Document]:
-    """Each stretch gives a document, even if that is a book. So some may have to go, though never all."""
-    turns = [(turn, make_key(place)) for place, read in enumerate(sample.values()) for turn in range(len(read))]
-    documents, chosen, room = flattened(sample), [], 1.5 * size
-    for number in sorted(range(len(documents)), key=turns.__getitem__):
-        if (own := size_of(documents[number])) <= room:
-            chosen.append(number)
-            room -= own
-    return [documents[number] for number in sorted(chosen)] or sorted(documents, key=size_of)[:1]
+@dataclasses.dataclass
+class SampledCorpus:
+    """A `HeldOutSource` with about `size` bytes of text at hand. `HeldOutSearch` describes its `where`.
 
+    Args:
+        changed: The names of the files that are new, or other than they were at the run's last start.
+    """
 
-def _tokenized(source: StreamSource, tokenizer: "PreTrainedTokenizerBase", documents: Sequence[Document]) -> Tokenized:
-    encode = source.encoder(tokenizer)
-    tokenized = joined([encode(batch, Counts()) for batch in batches_of(documents)])
-    return only(tokenized, tokenized.lengths > 0)
+    source: StreamSource
+    tokenizer: "PreTrainedTokenizerBase"
+    size: int
+    changed: Collection[str] = ()
 
+    def __post_init__(self) -> None:
+        self.key = digest(self.source.pins)
+        self.folders: set[Path] = set()  # Those of the cache that it has used.
+        self._identity = identity_of(self.source, self.tokenizer)
+        self._separator = Vocabulary.of(self.tokenizer).separator
 
-def _distinct(documents: Tokenized) -> Tokenized:
-    is_first = np.zeros(len(documents.lengths), np.bool_)
-    is_first[np.unique(_hashes(documents), return_index=True)[1]] = True
-    return only(documents, is_first)
+    @functools.cached_property
+    def at_hand(self) -> TokenCorpus:
+        if (corpus := open_stored(self._folder, self.source.name)) is None:
+            raise InputError(f"Found no text in {self.source.name}: it is empty. Check the files and --text_column.")
+        return corpus
 
+    @property
+    def share_at_hand(self) -> float:
+        return self._about["share"]
 
-def _hashes(documents: Tokenized) -> np.ndarray:
-    return document_hashes(documents.tokens, offsets_of(documents.lengths))
+    def note(self, held_out: HeldOut, spans: Spans) -> HeldOut:
+        about = self._about
+        ends = unpack_numbers(about["lengths"]).cumsum()
+        lots = unpack_numbers(about["lots"])[np.searchsorted(ends, [start for start, _ in spans], "right")]
+        where = {"places": about["places"], "longest": about["longest"], "lots": pack_numbers(lots)}
+        noted = dataclasses.replace(held_out, key=self.key, where=where)
+
+        def build(folder: Path) -> None:
+            store(folder, excerpt(self.at_hand, spans, self._separator), self.source.is_segmented)
+            write_json(folder / _WHERE, where)
+
+        cached(self._cache_name(noted, thorough=True), build)  # So that `find` need not read them again.
+        return noted
+
+    def find(self, held_out: HeldOut, thorough: bool) -> tuple[HeldOut, TokenCorpus | None]:
+        def build(folder: Path) -> None:
+            search = HeldOutSearch(self.source, self.source.encoder(self.tokenizer), held_out, self._separator)
+            search.revisit(has_changed=held_out.key != self.key)
+            if thorough and held_out.key != self.key:
+                search.go_through(self.changed)
+            store(folder, search.documents, self.source.is_segmented)
+            write_json(folder / _WHERE, search.where)
+
+        folder = cached(self._cache_name(held_out, thorough), build)
+        self.folders.add(folder)
+        found = dataclasses.replace(held_out, key=self.key, where=read_json(folder / _WHERE))
+        return found, open_stored(folder, self.source.name)
+
+    def _cache_name(self, held_out: HeldOut, thorough: bool) -> str:
+        """In text that has not changed, every search finds the same."""
+        search = None if held_out.key == self.key else [held_out.where, thorough and sorted(self.changed)]
+        return f"samples/{digest(self._identity, held_out.documents.tolist(), search)}"
+
+    @functools.cached_property
+    def _about(self) -> Json:
+        return read_json(self._folder / _WHERE)
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        source = self.source
+
+        def build(folder: Path) -> None:
+            sample = source.sample(self.size)
+            encode = source.encoder(self.tokenizer)
+            documents = joined([encode(batch, Counts()) for batch in batches_of(sample.documents)])
+            store(folder, documents, source.is_segmented)
+            about = {
+                "share": source.share_of(sample),
+                "places": [place_of(source, stretch, count) for stretch, count in sample.read.items()],
+                "longest": sample.longest,
+                "lots": pack_numbers(np.array(list(map(lot_of, sample.documents)))),
+                "lengths": pack_numbers(documents.lengths),
+            }
+            write_json(folder / _WHERE, about)
+
+        folder = cached(f"samples/{digest(self._identity, self.size, 'by its share of the text')}", build)
+        self.folders.add(folder)
+        return folder

@@ -1,4 +1,4 @@
-"""What streaming needs of a corpus, whether it holds text or tokens."""
+"""The files of a corpus, of text or of tokens: their stretches, their size, and a sample of them."""
 
 import abc
 import collections
@@ -9,13 +9,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import xxhash
 
 from ...arithmetic import ceil_div
 from ...remote.paths import AnyPath, RemotePath, stamp
 from ...storage import cache_deleted, cache_folder, cached, digest, read_json, write_json
+from ...text.lots import is_drawn
 from ...text.reading.documents import Document
 from ...text.reading.files import relative_names
 from ..prepare.shards import Tokenized
@@ -31,8 +32,18 @@ Encode: TypeAlias = Callable[[Sequence[Document], Counts], Tokenized]
 
 ID_BYTES = 4  # An id counts as this many bytes of text, which is about what it stands for.
 _THREADS = 16  # They mostly wait for a server.
-_LEAST_SAMPLED = 1 << 11
+_POINTS = 64  # The places from which a size is estimated, and a sample is drawn.
+_WHOLE_STRETCH, _PROBE, _LEAST_STRETCH = 1 << 20, 1 << 18, 1 << 12  # In bytes of files.
+_MEASURED = 1 << 20  # For each point.
+_DEPTH, _MOST_READ = 32, 1 << 27  # A sample reads this many times its size of large files, up to that much.
+_LONG_DOCUMENT = 1 << 15  # In characters or ids. A sample of books has the start of many, rather than a few whole.
 _PROBED_FILES, _PROBES, _PROBE_BYTES = 256, 16, 1 << 12
+
+
+class Sample(NamedTuple):
+    read: dict[Stretch, int]  # How many documents were read from the start of each stretch.
+    documents: list[Document]
+    longest: int | None  # Each is cut to this length. None if they are the whole corpus.
 
 
 class StreamSource(abc.ABC):
@@ -55,11 +66,19 @@ class StreamSource(abc.ABC):
         """Its size, roughly and cheaply. The order of training depends on it, so it must be the same everywhere."""
 
     @abc.abstractmethod
-    def measure(self, stretch: Stretch) -> tuple[float, float]:
-        """Its size as well as a sample can tell it, and the bytes that it takes in its files."""
+    def stored(self, stretch: Stretch) -> float:
+        """The bytes that its documents take in its files. 0 if none begins in it."""
+
+    @abc.abstractmethod
+    def measure(self, stretch: Stretch, depth: int) -> float:
+        """Its size, as well as about the first `depth` of it can tell."""
 
     @abc.abstractmethod
     def encoder(self, tokenizer: "PreTrainedTokenizerBase") -> Encode: ...
+
+    def is_divisible(self, path: AnyPath) -> bool:
+        """If not, all of the file's documents are in its first stretch."""
+        return True
 
     def version(self, path: AnyPath) -> str | None:
         """What stands for a file's content, if that is known without reading it."""
@@ -101,36 +120,76 @@ class StreamSource(abc.ABC):
 
         return next(filter(has_changed, stretch.files), None)
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """An estimate."""
+        return round(math.fsum(self._point_sizes))
 
-        def build(path: Path) -> None:
-            sizes, stored = zip(*in_threads(self.measure, self._sampled.group(0, 0)), strict=True)
-            write_json(path, round(sum(self.sizes.values()) * math.fsum(sizes) / max(math.fsum(stored), 1)))
+    def sample(self, size: int) -> Sample:
+        """About `size` of documents, or all. Each part of the corpus gives by its share of the text, whatever the seed.
 
-        return read_json(cached(f"sizes/{self.cache_key}", build))
+        A file that can only be read from its start is read further than its share, and its documents are drawn by lot.
+        """
+        if self.size <= size:
+            stretches = list(self.stretches(_WHOLE_STRETCH))
+            read = in_threads(lambda stretch: list(self.read(stretch, Counts())), stretches)
+            return Sample(dict(zip(stretches, map(len, read), strict=True)), list(itertools.chain(*read)), None)
 
-    def sample(self, size: int) -> dict[Stretch, list[Document]]:
-        """About `size` of documents, or all: the first ones of stretches all over the corpus. No seed changes it."""
+        longest = min(size, max(size // 32, _LONG_DOCUMENT))
+        step = max(2 * sum(self.sizes.values()) * size // (self.size * _POINTS), _LEAST_STRETCH)
+        shares = collections.defaultdict[Stretch, list[float]](list)
+        for stretch, own in zip(self._stretches_at_points(step), self._point_sizes, strict=True):
+            shares[stretch].append(size * own / self.size)
 
-        def start(share: tuple[Stretch, float]) -> list[Document]:
-            return first_documents(self.read(share[0], Counts()), share[1])
+        def draw(stretch: Stretch) -> tuple[int, list[Document], list[Document]]:
+            share = sum(shares[stretch])
+            depth = min(_DEPTH, _MOST_READ / size) if len(shares[stretch]) > 1 else 1
+            read = [document[:longest] for document in first_documents(self.read(stretch, Counts()), share * depth)]
+            chance = share / max(sum(map(size_of, read)), 1)
+            return len(read), [document for document in read if is_drawn(document, chance)], read[:1]
 
-        found: dict[Stretch, list[Document]] = {}
-        for number in range(self._sampled.groups):
-            group = self._sampled.group(0, number)
-            group = group[:: ceil_div(len(group), ceil_div(size, _LEAST_SAMPLED))]
-            total = sum(weights := in_threads(self.weight, group))
-            shares = (size * weight / total if total > size else math.inf for weight in weights)
-            found |= zip(group, in_threads(start, zip(group, shares, strict=True)), strict=True)
-            if (size := size - sum(size_of(document) for one in group for document in found[one])) <= 0:
-                break
-        return found
+        counts, drawn, firsts = zip(*in_threads(draw, shares), strict=True)
+        documents = list(itertools.chain(*drawn)) or list(itertools.chain(*firsts))[:1]
+        return Sample(dict(zip(shares, counts, strict=True)), documents, longest)
+
+    def share_of(self, sample: Sample) -> float:
+        """Exactly 1 only for the whole corpus."""
+        return 1.0 if sample.longest is None else min(sum(map(size_of, sample.documents)) / self.size, 0.999)
 
     @functools.cached_property
-    def _sampled(self) -> Stretches:
-        return self.stretches(min(max(sum(self.sizes.values()) // 256, 1 << 12), 1 << 20))
+    def _point_sizes(self) -> list[float]:
+        """The files' bytes are divided into equal parts. For each, the size that the text at its middle suggests."""
+
+        def build(path: Path) -> None:
+            total = sum(self.sizes.values())
+            stretches = self._stretches_at_points(total if total <= _WHOLE_STRETCH else min(total // 256, _PROBE))
+            hits = collections.Counter(stretches)
+
+            def density(stretch: Stretch) -> float:
+                return self.measure(stretch, _MEASURED * hits[stretch]) / max(self.stored(stretch), 1)
+
+            densities = dict(zip(hits, in_threads(density, hits), strict=True))
+            write_json(path, [densities[stretch] * total / _POINTS for stretch in stretches])
+
+        return read_json(cached(f"sizes/{digest(self.cache_key, _POINTS)}", build))
+
+    def _stretches_at_points(self, step: int) -> list[Stretch]:
+        """Where no document begins within `step` bytes, as in a book on one line, the stretch is wider."""
+        total = sum(self.sizes.values())
+        stretches = functools.cache(self.stretches)
+        stretches(step := max(step, 1))  # Before the threads all ask for it.
+
+        def at(point: int) -> Stretch:
+            width = step
+            while True:
+                stretch = stretches(width).at(total * (2 * point + 1) // (2 * _POINTS))
+                if stretch.stop is None or not self.is_divisible(stretch.files[0]):
+                    return Stretch(stretch.files)
+                if self.stored(stretch):
+                    return stretch
+                width *= 2
+
+        return in_threads(at, range(_POINTS))
 
     @functools.cached_property
     def _stamps(self) -> dict[str, object]:
@@ -151,10 +210,6 @@ def first_documents(documents: Iterator[Document], size: float) -> list[Document
         if (size := size - size_of(document)) <= 0:
             break
     return taken
-
-
-def flattened(sample: dict[Stretch, list[Document]]) -> list[Document]:
-    return list(itertools.chain(*sample.values()))
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

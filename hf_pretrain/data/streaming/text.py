@@ -12,11 +12,11 @@ from ...errors import InputError
 from ...remote.paths import AnyPath
 from ...remote.retries import Unreachable
 from ...text.reading.chunks import Chunk, File, as_lines, may_have_lines
-from ...text.reading.compression import is_compressed, open_lines, unpack_start
+from ...text.reading.compression import is_compressed, line_range, open_lines, unpack_start, watching_files
 from ...text.reading.documents import Document, Documents, explain_read_errors
 from ...text.reading.encodings import detect_encoding
 from ...text.reading.formats import format_of, unpacked
-from ...text.reading.tables import row_groups
+from ...text.reading.tables import row_groups, text_bytes
 from ..prepare.batches import BatchEncoder, batches_of
 from ..prepare.shards import Tokenized
 from .sources import Counts, Encode, StreamSource, first_documents, size_of
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _HEAD = 1 << 17
-_WEIGHED_BYTES, _MEASURED_BYTES = 1 << 18, 1 << 20  # Of a file that must be read from its start.
-_MOST_UNPACKED = 16
+_WEIGHED_BYTES, _MOST_UNPACKED = 1 << 18, 1 << 24  # Of a compressed file. The order of stored runs depends on them.
+_LEAST_DEPTH, _MOST_DEPTH = 1 << 21, 1 << 25  # The text by which a file is measured, if it must be read from its start.
 _SMALL_CORPUS = 1 << 19  # It is done before tokie has even loaded.
 
 
@@ -61,16 +61,28 @@ class TextSource(StreamSource):
         first, stored = parts[0], sum(map(self._stored, parts))
         with explain_read_errors(first.path):
             if is_compressed(first.path):
-                size = self._size_by_start(first, _WEIGHED_BYTES)
+                size = self._size_by_start(first)
             elif first.format == "parquet":
                 size = sum(group.unpacked for group in row_groups(first.path)[slice(*first.span or (0, None))])
             else:
                 size = self._stored(first)
         return round(size * stored / self._stored(first) if size else stored)
 
-    def measure(self, stretch: Stretch) -> tuple[float, float]:
-        parts = self._parts(stretch)
-        return sum(map(self._size, parts)), sum(map(self._stored, parts))
+    def is_divisible(self, path: AnyPath) -> bool:
+        return self._divided(path) is not None
+
+    def stored(self, stretch: Stretch) -> float:
+        def taken(file: File) -> float:
+            if not file.span or file.format == "parquet":
+                return self._stored(file)
+            with explain_read_errors(file.path), file.path.open("rb") as opened:
+                return len(line_range(opened, *file.span, self.sizes[file.path]))
+
+        return sum(map(taken, self._parts(stretch)))
+
+    def measure(self, stretch: Stretch, depth: int) -> float:
+        depth = min(max(depth, _LEAST_DEPTH), _MOST_DEPTH)
+        return sum(self._size(file, depth) for file in self._parts(stretch))
 
     def encoder(self, tokenizer: "PreTrainedTokenizerBase") -> Encode:
         encode = BatchEncoder(tokenizer, surveys=False, segments=self.is_segmented)
@@ -133,25 +145,39 @@ class TextSource(StreamSource):
         packed = [group.packed for group in row_groups(file.path)]
         return self.sizes[file.path] * sum(packed[slice(*file.span)]) / max(sum(packed), 1)
 
-    def _size(self, file: File) -> float:
-        skipped, is_parquet = Counts(), file.format == "parquet"
-        if not (file.span or is_parquet) and self.sizes[file.path] > _MEASURED_BYTES:
-            return self._size_by_start(file, _MEASURED_BYTES) or self.sizes[file.path]
+    def _size(self, file: File, depth: int) -> float:
+        skipped = Counts()
         documents = _until_broken(self._documents.read(Chunk([self._with_encoding(file)], None), skipped))
-        if not is_parquet:
-            return sum(map(size_of, documents))
-        read = first_documents(documents, 4 * _MEASURED_BYTES)
-        rows = sum(group.rows for group in row_groups(file.path)[slice(*file.span or (0, None))])
-        return sum(map(size_of, read)) * (
-            rows / (len(read) + skipped.total()) if next(documents, None) is not None else 1
-        )
+        if file.format != "parquet":
+            return sum(map(size_of, documents)) if file.span else self._size_by_position(file, documents, depth)
+        read = first_documents(documents, depth)
+        size = sum(map(size_of, read))
+        if next(documents, None) is None:
+            return size
+        groups = range(len(row_groups(file.path)))[slice(*file.span or (0, None))]
+        # The first rows may be unlike the rest. But ids, and text that repeats, take fewer bytes than they stand for.
+        if isinstance(read[0], str) and (stated := text_bytes(file.path, self._documents.options, groups)) > size:
+            return stated
+        return size * sum(row_groups(file.path)[group].rows for group in groups) / (len(read) + skipped.total())
 
-    def _size_by_start(self, file: File, count: int) -> float:
-        """By the documents in its first `count` bytes. A reader's position would depend on its buffers."""
-        count, options = min(count, self.sizes[file.path]), self._documents.options
+    def _size_by_position(self, file: File, documents: Iterator[Document], depth: int) -> float:
+        """A reader asks for more bytes when it has used up the last ones. At that moment, its position is exact."""
+        size = position = 0
+        with watching_files() as opened:
+            for document in documents:
+                now = max((one.tell() for one in opened if not one.closed), default=0)
+                if size > depth and 0 < position < now:
+                    return size * self.sizes[file.path] / position
+                size += size_of(document)
+                position = now
+        return size
+
+    def _size_by_start(self, file: File) -> float:
+        """By the documents in its first bytes. A reader's position would depend on the library's version."""
+        count, options = min(_WEIGHED_BYTES, self.sizes[file.path]), self._documents.options
         with tempfile.TemporaryDirectory() as folder:
             start = Path(folder, unpacked(file.path).name)
-            start.write_bytes(unpack_start(file.path, count, _MOST_UNPACKED * _MEASURED_BYTES))
+            start.write_bytes(unpack_start(file.path, count, _MOST_UNPACKED))
             encoding = options.encoding or detect_encoding(start, warn=False)
             documents = Documents([()], dataclasses.replace(options, encoding=encoding, skip_broken=True))
             read = documents.read(Chunk([file._replace(path=start)], None), Counts())

@@ -76,9 +76,12 @@ class TokenSource(StreamSource):
     def weight(self, stretch: Stretch) -> int:
         return ID_BYTES * sum(len(range(*self._tokens_in(path, stretch))) for path in stretch.files)
 
-    def measure(self, stretch: Stretch) -> tuple[float, float]:
-        stored = sum(self.sizes[path] for path in stretch.files)
-        return self.weight(stretch), min(stored, stretch.stop or stored) - stretch.start
+    def stored(self, stretch: Stretch) -> float:
+        size = sum(self.sizes[path] for path in stretch.files)
+        return min(size, stretch.stop or size) - stretch.start
+
+    def measure(self, stretch: Stretch, depth: int) -> float:
+        return self.weight(stretch)
 
     def encoder(self, tokenizer: "PreTrainedTokenizerBase") -> Encode:
         encoder, dtype = Encoder.shared(Vocabulary.of(tokenizer)), dtype_for(self._vocab_size)

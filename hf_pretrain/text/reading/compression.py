@@ -91,10 +91,15 @@ def _opener(path: AnyPath) -> _Opener | None:
 def open_lines(path: AnyPath, start: int, stop: int) -> IO[bytes]:
     """The lines of an uncompressed file that begin from byte `start` and before byte `stop`."""
     file = path.open("rb")
+    lines = line_range(file, start, stop, path.stat().st_size)
+    file.seek(lines.start)
+    return io.BufferedReader(_Limited(file, len(lines)), 1 << 16)
+
+
+def line_range(file: IO[bytes], start: int, stop: int, size: int) -> range:
+    """The bytes of those lines, in a file of `size` bytes."""
     first = _next_line(file, start, stop)
-    last = _next_line(file, stop, path.stat().st_size) if first < stop else first
-    file.seek(first)
-    return io.BufferedReader(_Limited(file, last - first), 1 << 16)
+    return range(first, _next_line(file, stop, size) if first < stop else first)
 
 
 def _next_line(file: IO[bytes], at: int, limit: int) -> int:

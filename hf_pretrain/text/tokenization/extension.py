@@ -1,10 +1,8 @@
 """Learn more tokens for a trained tokenizer, as pieces of its own model. Its ids and its rules for words stay."""
 
 import collections
-import heapq
 import itertools
 import json
-import random
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +22,6 @@ _MAX_CHARS = 16  # As in SentencePiece. Longer tokens come from boilerplate.
 _UNKNOWN_PENALTY = 10.0  # Unigram scores an unknown character this far below its lowest piece.
 _MERGE_BONUS = 1e-4
 _DISTINCT_CHARS = 8
-_PASSAGE_CHARS = 2000
 
 
 def extend_vocabulary(tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str], count: int) -> int:
@@ -147,22 +144,3 @@ class _WordPieceRules(_SentencePieceRules):
         bare = [part.removeprefix(self.mark) for part in parts]
         cuts_old_piece = any(self.mark + "".join(bare[at:]) in self.beginnings for at in range(1, len(bare)))
         return not cuts_old_piece or len("".join(bare)) >= _DISTINCT_CHARS
-
-
-def sample_passages(corpora: Sequence[Iterable[str]], characters: int) -> list[str]:
-    """Up to `characters` of text, in a fixed random order. Each corpus is read once, and may fill an equal share."""
-    generator = random.Random(0)
-    chosen: list[tuple[float, str]] = []
-    for corpus in corpora:
-        kept: list[tuple[float, str]] = []
-        size = 0
-        for text in corpus:
-            for start in range(0, len(text), _PASSAGE_CHARS):  # One document may be a whole book.
-                passage = text[start : start + _PASSAGE_CHARS]
-                heapq.heappush(kept, (generator.random(), passage))
-                size += len(passage)
-                while size > characters // len(corpora) and len(kept) > 1:
-                    size -= len(heapq.heappop(kept)[1])
-        chosen += kept
-    generator.shuffle(chosen)
-    return [passage for _, passage in chosen]

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from ...errors import InputError, explain_remote_code, explain_unfinished_run, first_line
 from ..characters import is_han
+from ..lots import is_drawn, passages_of, sample_passages
 from .pipeline import drop_token_types, for_prompts, with_published_rules
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ TOKENIZER_FILES = (  # What `save_pretrained` may write.
     "vocab.json merges.txt tokenizer.model *piece*.model"
 ).split()
 _TRAINING_CHARS = 50_000_000  # More text than this barely changes a vocabulary.
+_SURVEYED_CHARS = 2_000_000
 _PASSAGE_CHARS = 10_000
 
 END_OF_TURN = "<|im_end|>"
@@ -80,14 +81,17 @@ def train_tokenizer(
     """Train a byte BPE, or a WordPiece with one token per Chinese character. `auto` picks WordPiece for Chinese.
 
     For a `causal` model `auto` always picks the BPE, which then has chat tokens, and no token is added to a prompt.
-    `texts` is read more than once. The same texts always give the same tokenizer.
+    `texts` is read more than once. The same texts give the same tokenizer, in any order.
     """
-    characters = collections.Counter[str]()
     total = 0
-    for text in texts:
-        total += len(text)
-        if total - len(text) < _TRAINING_CHARS // 25:
-            characters.update(text)
+
+    def counted() -> Iterator[str]:
+        nonlocal total
+        for text in texts:
+            total += len(text)
+            yield text
+
+    characters = collections.Counter("".join(sample_passages(counted(), _SURVEYED_CHARS)))
     if not total:
         raise InputError(f"Found no text in {texts}: it is empty. Check the files and --text_column.")
     if kind == "auto":
@@ -98,12 +102,9 @@ def train_tokenizer(
         limit *= characters.total() / sum(len(one.encode(errors="replace")) * n for one, n in characters.items())
 
     def sample() -> Iterator[str]:
-        """All the text, or passages drawn at random: a stride could skip one of two languages that take turns."""
         if total <= limit:
             return iter(texts)
-        generator = random.Random(0)
-        passages = (text[at : at + _PASSAGE_CHARS] for text in texts for at in range(0, len(text), _PASSAGE_CHARS))
-        return (passage for passage in passages if generator.random() < limit / total)
+        return (passage for passage in passages_of(texts, _PASSAGE_CHARS) if is_drawn(passage, limit / total))
 
     train = _train_wordpiece if kind == "wordpiece" else _train_causal_bpe if causal else _train_bpe
     tokenizer = train(sample, vocab_size, list(extra_special_tokens))
@@ -189,7 +190,11 @@ def _train_wordpiece(
     for word, count in words.items():
         for piece in [word[0], *(f"##{character}" for character in word[1:])]:
             pieces[piece] += count
-    common = [word for word, count in words.most_common() if len(word) > 1 and count >= 5]
-    tokens = list(dict.fromkeys([*special, *(piece for piece, _ in pieces.most_common()), *common]))[:vocab_size]
+    common = [word for word in _by_frequency(words) if len(word) > 1 and words[word] >= 5]
+    tokens = list(dict.fromkeys([*special, *_by_frequency(pieces), *common]))[:vocab_size]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return BertTokenizer(vocab=vocabulary, do_lower_case=False, extra_special_tokens=extra)
+
+
+def _by_frequency(counts: collections.Counter[str]) -> list[str]:
+    return sorted(counts, key=lambda text: (-counts[text], text))

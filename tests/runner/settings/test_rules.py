@@ -163,7 +163,7 @@ def test_a_resume_keeps_its_rules_and_its_batch_on_two_processes(text, tmp_path)
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json", "a.parquet"])
 def test_the_size_of_text_is_estimated_from_a_part_of_it(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.runner.corpus_size.SAMPLE_CHARS", 400_000)
+    monkeypatch.setattr("hf_pretrain.runner.corpus_size.SAMPLE_BYTES", 400_000)
     texts = distinct_documents(12_000)
     rows = [{"id": "x" * 100, "text": one} for one in texts]
     lines = json.dumps(rows) if name == "a.json" else "\n".join(map(json.dumps, rows))

@@ -1,4 +1,4 @@
-"""Documents of an era or a sample, as a small corpus in a folder of the cache."""
+"""Held-out text, or the documents of an era or a sample, as a small corpus in a folder of the cache."""
 
 import array
 import dataclasses
