@@ -66,6 +66,13 @@ class HasNoiseSettings(Protocol):
 
 
 @runtime_checkable
+class HasFixedNoise(Protocol):
+    """A collator that can give a row with no key the same noise at every evaluation."""
+
+    def with_fixed_noise(self) -> CollateFn: ...
+
+
+@runtime_checkable
 class TextCollator(HasTokenizer, Protocol):
     """A collator of text, which can be checked against the model."""
 

@@ -29,7 +29,9 @@ class PinyinArguments(RecipeArguments):
         default_factory=lambda: [90, 2, 1],
         metadata={"help": "Weights of the three ways to type a syllable: zhong, zh, z."},
     )
-    abbreviated_share: float = flag(0.1, "The fraction of the inputs in which every syllable is abbreviated.")
+    abbreviated_share: float = flag(
+        0.1, "The fraction of the inputs in which every syllable is abbreviated. 0 if you give --py_style_weight."
+    )
     phrases: list[str] | None = flag(None, "Your own readings, each like '单田芳=shan tian fang'.")
     eval_runs: int = flag(200, "How many held-out clauses and runs to type at the end, for P@1, P@5 and P@10.")
 
@@ -40,6 +42,8 @@ class PinyinArguments(RecipeArguments):
     def defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Rows are short and have one label each, so batches are larger and the nearest context counts most."""
         values = super().defaults(given)
+        if "py_style_weight" in given:  # The keys then follow those weights alone.
+            values["abbreviated_share"] = 0.0
         if given.get("model_name_or_path"):
             return values | {"max_length": 72, "per_device_train_batch_size": 32, "learning_rate": 5e-6}
         values["learning_rate"] = min(values["learning_rate"], 3e-3)

@@ -1,16 +1,17 @@
 """Each page's Python runs, block after block, and its links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
 from datatrove.io import DataFolder
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Trainer
 
 from hf_pretrain import TokenCorpus, latest_checkpoint
 
 from .launching import ROOT
-from .parts import documents, from_hub, write_jsonl
+from .parts import arguments, documents, from_hub, write_jsonl
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -53,6 +54,21 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "my_corpus.txt").write_text("\n".join(documents(30)), encoding="utf-8")
     outcome, wanted = OUTCOMES[page.name.partition(".")[0]]
     assert outcome(**run_examples(page)) == wanted
+
+
+def test_the_first_example_trains_a_model_that_generates_and_stops(tmp_path, monkeypatch):
+    english, chinese = (blocks(ROOT / name, "python")[0] for name in ("README.md", "README.zh.md"))
+    assert ast.dump(ast.parse(english)) == ast.dump(ast.parse(chinese))
+    from_hub(AutoTokenizer, "google-bert/bert-base-chinese")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_corpus.txt").write_text("今天很好。\n", encoding="utf-8")
+    exec(english, names := {})
+    model, tokenizer = names["model"], names["tokenizer"]
+    # Two steps teach it nothing. These have no callback of ours, which would correct its ids.
+    args = arguments(tmp_path / "more", max_steps=60, learning_rate=2e-2, logging_steps=60)
+    Trainer(model, args, names["collator"], list(names["texts"]["text"])).train()
+    output = model.eval().generate(tokenizer("今天[MASK]。", return_tensors="pt").input_ids, max_new_tokens=30)
+    assert tokenizer.decode(output[0]).replace(" ", "") == "[SEP][CLS]今天很好。[SEP]"
 
 
 @every_page

@@ -10,8 +10,10 @@ from ..checkpointing.reservation import check_not_reserved
 from ..compat.modules import model_of
 from ..compat.stock_trainer import TrainerHooks, calling_trainer
 from ..interfaces import Batch, Json
+from ..loss.stock_mean import StockTokenMean
 from ..metrics.step_stats import StepStats
 from ..modeling.facts import is_causal
+from ..modeling.token_ids import apply_ids
 
 if TYPE_CHECKING:
     from ..training.run import TrainingRun
@@ -23,7 +25,8 @@ class AttachedCallback(TrainerCallback):
     """A callback that needs its Trainer.
 
     `PretrainTrainer` hands itself over with `attach`, and its run does the work. The stock Trainer hands over nothing,
-    so there the callback looks it up, and does the work itself.
+    so there the callback looks it up, and does the work itself. Any one of them gives that Trainer the true loss,
+    fixed noise in evaluations, and a model that generates with the batches' ids.
     """
 
     run: "TrainingRun | None" = None
@@ -35,6 +38,14 @@ class AttachedCallback(TrainerCallback):
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.run is None:
             check_not_reserved(args.output_dir, "The stock Trainer", "Use a PretrainTrainer, and add")
+            self.hook_stock_trainer()
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if self.run is None:
+            self.hook_stock_trainer()  # The callback may have been added after the Trainer was made.
+            apply_ids(model_of(self.trainer), self.trainer.data_collator)
 
     def on_micro_batch(self, batch: Batch, loss: torch.Tensor) -> None:
         """`PretrainTrainer` calls this after each backward pass."""
@@ -42,6 +53,12 @@ class AttachedCallback(TrainerCallback):
     @property
     def trainer(self) -> Trainer:
         return self._attached or calling_trainer()
+
+    def hook_stock_trainer(self) -> None:
+        hooks = TrainerHooks.of(self.trainer)
+        if not hooks.averages_loss:
+            StockTokenMean(self.trainer).install()
+            hooks.averages_loss = True
 
     def count_stock_steps(self) -> None:
         """At the start of training, begin `stock_stats` anew. Callbacks share it, so a step is counted once."""

@@ -33,6 +33,7 @@ class SmoothedMetricsCallback(AttachedCallback, ExportableState):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
+        super().on_train_begin(args, state, control)
         stored = stored_state(self, state)
         if self.run is not None:
             self.metrics = self.run.metrics

@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Sized
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
@@ -29,9 +29,10 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         trainer = Trainer(model, args, collator, stream, callbacks=[CheckpointOffsetCallback()])
         trainer.train(resume_from_checkpoint=latest_checkpoint(args.output_dir))
 
-    It turns the run into one long pass over the stream. For that it gives the Trainer a view of the stream, and a
-    copy of the arguments with `max_steps` (from the epochs, if not given), `ignore_data_skip` and
-    `train_sampling_strategy` set. Logging, saving and evaluating by epoch still happen after each pass over the data.
+    It wraps any other map-style dataset in a stream, and turns the run into one long pass over that. So it gives the
+    Trainer a view of the stream, and a copy of the arguments with `max_steps` (from the epochs, if not given),
+    `ignore_data_skip` and `train_sampling_strategy` set. Logging, saving and evaluating by epoch still happen after
+    each pass over the data.
 
     Args:
         skip_samples: How many samples to have skipped in the whole run. What is not yet skipped is skipped on resume.
@@ -41,12 +42,14 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
     def __init__(self, skip_samples: int = 0, accept_data_change: bool = False) -> None:
         self.skip_samples, self.accept_data_change = skip_samples, accept_data_change
         self.position: DataPosition | None = None
+        self._ends_epoch = False  # Whether the last step has had what is due after an epoch.
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         super().on_init_end(args, state, control)
         if self.run is not None:
             return
         trainer = self.trainer
+        trainer.train_dataset = as_stream(trainer.train_dataset, args)
         _stream_of(trainer)
         args = trainer.args = copy.copy(args)
         read_in_order(args)
@@ -77,6 +80,7 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
+        super().on_train_begin(args, state, control)
         stream, loader = _stream_of(self.trainer), cast(DataLoader[object], kwargs["train_dataloader"])
         stored = stored_position(stored_state(self, state).get("position"), state.global_step)
         batch = Topology.of(args).global_batch(args)
@@ -102,10 +106,17 @@ class CheckpointOffsetCallback(AttachedCallback, ExportableState):
         control.should_log |= position.mixture_changed
         length = position.epoch_length
         state.epoch = position.samples / length
-        if position.samples % length < position.global_batch and state.global_step < state.max_steps:
+        self._ends_epoch = position.samples % length < position.global_batch and state.global_step < state.max_steps
+        if self._ends_epoch:
             control.should_log |= args.logging_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch"
             control.should_save |= args.save_strategy == "epoch"
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """The Trainer's one long epoch also ends at an early stop, where it would evaluate and save a second time."""
+        if self._ends_epoch:
+            control.should_evaluate &= args.eval_strategy != "epoch"
+            control.should_save &= args.save_strategy != "epoch"
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         # The Trainer refreshes this only for a checkpoint, and the card needs it even if there was none.
@@ -120,11 +131,22 @@ def read_in_order(args: TrainingArguments) -> None:
     args.ignore_data_skip, args.train_sampling_strategy, args.dataloader_in_order = True, "sequential", True
 
 
+def is_map_style(dataset: object) -> bool:
+    return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+
+
+def as_stream(dataset: Any, args: TrainingArguments) -> Any:
+    """A map-style dataset as a stream with the Trainer's seed. Anything else stays as it is."""
+    if isinstance(dataset, SampleStream) or not is_map_style(dataset):
+        return dataset
+    return SampleStream(dataset, seed=args.seed if args.data_seed is None else args.data_seed)
+
+
 def _stream_of(trainer: Trainer) -> SampleStream:
     if not isinstance(trainer.train_dataset, SampleStream):
         raise InputError(
             f"CheckpointOffsetCallback needs a stream, and train_dataset is a {type(trainer.train_dataset).__name__}. "
-            "Pass train_dataset=SampleStream(your_dataset)."
+            "Pass train_dataset=SampleStream(your_dataset), of a dataset that has a length and rows by number."
         )
     return trainer.train_dataset
 

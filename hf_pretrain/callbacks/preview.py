@@ -42,6 +42,7 @@ class PreviewCallback(AttachedCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
+        super().on_train_begin(args, state, control)
         self._wants_batch = True
         if self.run is None:
             TrainerHooks.of(self.trainer).after_micro_batch["preview"] = self.on_micro_batch

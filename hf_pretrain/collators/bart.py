@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.sampling.sample import Rows
 from ..errors import InputError, check_ratios
 from ..noise.bart import BartNoise, corrupt_rows
-from ..noise.padding import IGNORE_INDEX, pad_rows
+from ..noise.padding import IGNORE_INDEX, pad_rows, unlabelled
 from ..noise.spans import ngram_cdf, poisson_cdf
 from .base import Collated, Ragged
 from .denoising import DenoisingCollator
@@ -49,6 +49,7 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     _scores_copies = True
@@ -73,9 +74,17 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
-        shared: dict[str, Any] = {"text_column": text_column, "pad_to_multiple_of": pad_to_multiple_of, "seed": seed}
-        super().__init__(tokenizer, max_length, decoder_start_token_id=decoder_start_token_id, **shared)
+        super().__init__(
+            tokenizer,
+            max_length,
+            decoder_start_token_id=decoder_start_token_id,
+            text_column=text_column,
+            pad_to_multiple_of=pad_to_multiple_of,
+            seed=seed,
+            return_tensors=return_tensors,
+        )
         ratios = {
             "mask_ratio": float(mask_ratio),
             "random_ratio": float(random_ratio),
@@ -139,8 +148,7 @@ class DataCollatorForBartDenoising(DenoisingCollator):
         tables = self._length_cdf, np.concatenate([special, special[rows.tokens]]), self.vocabulary.ordinary
         source, _ = corrupt_rows(places, rows.offsets, self.boundaries(rows), rows.keys, self._noise, *tables)
         hidden = np.where(np.isin(places, source), IGNORE_INDEX, rows.tokens)
-        template = self.token_template.for_rows(len(rows), self.languages(rows))
-        before, after = (np.full_like(ids, IGNORE_INDEX) for ids in template)
+        before, after = map(unlabelled, self.special_tokens(rows, rows.offsets))
         labels = pad_rows(hidden, rows.offsets, before, after, batch["labels"].shape[1], IGNORE_INDEX)
         return batch | {"labels": torch.from_numpy(labels)}
 

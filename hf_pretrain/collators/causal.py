@@ -1,17 +1,16 @@
 """Next-token prediction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..data.sampling.sample import Rows, Sample
-from ..errors import InputError
+from ..data.sampling.sample import Rows
 from ..noise.padding import IGNORE_INDEX, pad_rows
 from ..text.segmentation.boundaries import DOCUMENT, WORD
-from .base import Collated, Collator
+from .base import Collated, Collator, has_field
 
 
 class DataCollatorForCausalLM(Collator):
@@ -32,6 +31,7 @@ class DataCollatorForCausalLM(Collator):
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: Accepted like in the other collators. This objective has no noise.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     def __init__(
@@ -43,45 +43,36 @@ class DataCollatorForCausalLM(Collator):
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
-        super().__init__(tokenizer, max_length, text_column, pad_to_multiple_of, seed)
+        super().__init__(tokenizer, max_length, text_column, pad_to_multiple_of, seed, return_tensors)
         self.isolate_documents = isolate_documents
         self.capacity = max_length
 
-    def __call__(self, rows: Sequence[Any]) -> Collated:
-        batch = super().__call__(rows)
-        for at, row in enumerate(rows):
-            if type(row) is not Sample and _has_token_labels(row):
-                labels = batch["labels"][at].numpy()
-                given = self._given_labels(row)[: len(labels)]
-                given = np.pad(given, (0, len(labels) - len(given)), constant_values=IGNORE_INDEX)
-                np.copyto(labels, given, where=labels != IGNORE_INDEX)
-        return batch
+    def keep_fields(self, rows: Sequence[Any], batch: Collated) -> None:
+        self._keep_labels(rows, batch)
+        self._keep_token_types(rows, batch)
+
+    def _keep_token_types(self, rows: Sequence[Any], batch: Collated) -> None:
+        """Unless all are 0, as a BERT tokenizer gives for any text: GPT-2 would add an embedding even for those."""
+        types = np.zeros(batch["input_ids"].shape, np.int64)
+        for line, row in zip(types, rows, strict=True):
+            if has_field(row, "token_type_ids"):
+                given = self.unpadded(row, "token_type_ids")[: len(line)]
+                line[: len(given)] = given
+        if types.any():
+            batch["token_type_ids"] = torch.from_numpy(types)
+
+    def _keep_labels(self, rows: Sequence[Any], batch: Collated) -> None:
+        for labels, row in zip(batch["labels"].numpy(), rows, strict=True):
+            if has_field(row, "labels"):
+                given = self.unpadded(row, "labels")[: len(labels)]
+                self._check_ids(given[given != IGNORE_INDEX])
+                labels[len(given) :] = IGNORE_INDEX
+                np.copyto(labels[: len(given)], given, where=labels[: len(given)] != IGNORE_INDEX)
 
     def trim(self, ids: np.ndarray) -> np.ndarray:
-        return self._predictable(ids[self._unpadded(ids)])
-
-    def _given_labels(self, row: Mapping[str, Any]) -> np.ndarray:
-        """The row's labels, without those of the padding that its ids lose."""
-        ids, labels = (np.asarray(row[name]).reshape(-1) for name in ("input_ids", "labels"))
-        if len(labels) != len(ids) or (labels.size and labels.dtype.kind not in "iu"):
-            raise InputError(
-                f"A row has {len(ids)} input_ids and {len(labels)} labels of type {labels.dtype}. Give one integer "
-                "for each id, unshifted, with -100 where there is to be no loss."
-            )
-        labels = labels.astype(np.int64)
-        self._check_ids(labels[labels != IGNORE_INDEX])
-        if row.get("attention_mask") is not None:
-            attended = np.asarray(row["attention_mask"]).reshape(-1) != 0
-            ids, labels = ids[attended], labels[attended]
-        return labels[self._unpadded(ids)]
-
-    def _unpadded(self, ids: np.ndarray) -> slice:
-        text = np.flatnonzero(ids != self.pad_id)
-        first, last = (text[0], text[-1] + 1) if len(text) else (0, 0)
-        if self.pad_id == self.vocabulary.separator:  # Keep one at each end: it is a separator, not padding.
-            first, last = max(first - 1, 0), last + 1
-        return slice(first, last)
+        return self._predictable(ids)
 
     def enclose(self, ids: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         before, after = self.token_template.before, self.token_template.after
@@ -109,8 +100,3 @@ class DataCollatorForCausalLM(Collator):
         """A row of fewer than two tokens has nothing to predict, and a batch of such rows has a loss of 0 / 0."""
         end = self.pad_id if self.vocabulary.separator is None else self.vocabulary.separator
         return np.pad(ids, (0, max(2 - len(ids), 0)), constant_values=end)
-
-
-def _has_token_labels(row: object) -> bool:
-    """A scalar label is a class from a dataset for another task, and is ignored."""
-    return isinstance(row, Mapping) and "input_ids" in row and np.ndim(row.get("labels", 0)) > 0

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.sampling.sample import Rows
 from ..errors import InputError
-from ..noise.padding import IGNORE_INDEX, pad_rows
+from ..noise.padding import IGNORE_INDEX, pad_rows, row_lengths
 from ..text.tokenization.vocabulary import concatenate
 from .base import Collated, Collator, Ragged
 
@@ -34,6 +34,7 @@ class DenoisingCollator(Collator):
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class DenoisingCollator(Collator):
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
-        super().__init__(tokenizer, max_length, text_column, pad_to_multiple_of, seed)
+        super().__init__(tokenizer, max_length, text_column, pad_to_multiple_of, seed, return_tensors)
         if not self.token_template.after:
             raise InputError("The tokenizer has no end token, so a decoder could not stop. Set its eos_token.")
         self.decoder_start_token_id = decoder_start_token_id
@@ -63,16 +65,16 @@ class DenoisingCollator(Collator):
     def collate(self, rows: Rows) -> Collated:
         segmented = Rows(rows.tokens, rows.offsets, lambda: self.boundaries(rows), True, rows.keys)
         source, target = (side if isinstance(side, tuple) else concatenate(side) for side in self.corrupt(segmented))
-        before, after = self.token_template.for_rows(len(rows), self.languages(rows))
-        width = self.width(target[1], len(self.token_template))
-        start = after[:, -1:]  # BART and both mBARTs start the decoder with the target's last token.
-        if self.decoder_start_token_id is not None:
-            start = np.full_like(start, self.decoder_start_token_id)
-        shifted = pad_rows(*target, np.hstack([start, before]), after[:, :-1].copy(), width, self.pad_id)
-        return self.encoder_inputs(source, before, after) | {
+        before, after = self.special_tokens(rows, target[1])
+        width = self.width(row_lengths(target[1], before, after))
+        shifted = pad_rows(*target, np.hstack([self._starts(rows), before]), after[:, :-1].copy(), width, self.pad_id)
+        return self.encoder_inputs(source, *self.special_tokens(rows, source[1])) | {
             "decoder_input_ids": torch.from_numpy(shifted),
             "labels": torch.from_numpy(pad_rows(*target, before, after, width, IGNORE_INDEX)),
         }
 
-    def languages(self, rows: Rows) -> Sequence[str | None] | None:
-        return rows.languages
+    def _starts(self, rows: Rows) -> np.ndarray:
+        """The decoder's first inputs, as a column. BART and both mBARTs start with the target's last token."""
+        if self.decoder_start_token_id is None:
+            return self.token_template.for_rows(len(rows), self.languages(rows))[1][:, -1:]
+        return np.full((len(rows), 1), self.decoder_start_token_id, np.int64)

@@ -41,6 +41,11 @@ class FreshKeys:
         _instances.add(self)
 
 
+def keys_of_text(seed: int, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Keys that depend only on each row's tokens, and so not on the batch, the rank or the time."""
+    return np.array([make_key(seed, "text", row.tobytes().hex()) for row in np.split(tokens, offsets[1:-1])])
+
+
 def _count_fork() -> None:
     for keys in _instances:
         keys.children += 1

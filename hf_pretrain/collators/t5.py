@@ -118,6 +118,7 @@ class DataCollatorForSpanCorruption(_SentinelCollator):
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     def __init__(
@@ -131,9 +132,17 @@ class DataCollatorForSpanCorruption(_SentinelCollator):
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
-        shared: dict[str, Any] = {"text_column": text_column, "pad_to_multiple_of": pad_to_multiple_of, "seed": seed}
-        super().__init__(tokenizer, max_length, decoder_start_token_id=decoder_start_token_id, **shared)
+        super().__init__(
+            tokenizer,
+            max_length,
+            decoder_start_token_id=decoder_start_token_id,
+            text_column=text_column,
+            pad_to_multiple_of=pad_to_multiple_of,
+            seed=seed,
+            return_tensors=return_tensors,
+        )
         self.noise_density, self.mean_span_length = noise_density, mean_span_length
         self._set_denoisers([Denoiser("span", noise_density, mean_span_length)])
 
@@ -153,6 +162,7 @@ class DataCollatorForUL2(_SentinelCollator):
         text_column: The field that holds the text, in rows that are dicts.
         pad_to_multiple_of: Round the batch's width up to a multiple of this, but not beyond `max_length`.
         seed: The seed of the noise.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     def __init__(
@@ -165,9 +175,17 @@ class DataCollatorForUL2(_SentinelCollator):
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
-        shared: dict[str, Any] = {"text_column": text_column, "pad_to_multiple_of": pad_to_multiple_of, "seed": seed}
-        super().__init__(tokenizer, max_length, decoder_start_token_id=decoder_start_token_id, **shared)
+        super().__init__(
+            tokenizer,
+            max_length,
+            decoder_start_token_id=decoder_start_token_id,
+            text_column=text_column,
+            pad_to_multiple_of=pad_to_multiple_of,
+            seed=seed,
+            return_tensors=return_tensors,
+        )
         try:
             self.denoisers = [Denoiser(**one) if isinstance(one, dict) else Denoiser(*one) for one in denoisers]
         except TypeError as error:

@@ -37,6 +37,24 @@ class SpecialTokenTemplate:
             raise InputError(f"The tokenizer has no language code {language!r}. It has {known}.")
         return self.languages[language]
 
+    def found_in(self, ids: np.ndarray) -> tuple[int, int]:
+        """How many of its tokens `ids` begin with, and how many they end with. Any language's code will do."""
+        head = self._without_language(ids[: len(self.before)].tolist())
+        before = self._without_language(self.before)
+        leading = max(n for n in range(len(head) + 1) if head[:n] == before[len(before) - n :])
+        tail = self._without_language(ids[max(len(ids) - len(self.after), leading) :].tolist())
+        after = self._without_language(self.after)
+        trailing = max(n for n in range(len(tail) + 1) if tail[len(tail) - n :] == after[:n])
+        return leading, trailing
+
+    def lacking_in(self, ids: np.ndarray) -> list[bool]:
+        """For each of its tokens, whether `ids` come without it."""
+        leading, trailing = self.found_in(ids)
+        return [not -leading <= place < trailing for place in range(-len(self.before), len(self.after))]
+
+    def _without_language(self, ids: list[int]) -> list[int | None]:
+        return [None if token in self.languages.values() else token for token in ids]
+
     def for_rows(self, count: int, languages: Sequence[str | None] | None) -> tuple[np.ndarray, np.ndarray]:
         """What goes before and after each row, as two matrices."""
         templates = np.empty((count, len(self)), np.int64)

@@ -3,10 +3,10 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from unittest import mock
 
 import torch
@@ -15,7 +15,9 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ..data.sampling.stream import SampleStream
 from ..errors import InputError
-from ..interfaces import Batch
+from ..interfaces import Batch, HasFixedNoise
+
+Loader = TypeVar("Loader")
 
 
 class TrainerHooks:
@@ -37,19 +39,20 @@ class TrainerHooks:
         self.after_micro_batch: dict[str, Callable[[Batch, torch.Tensor], None]] = {}  # Each gets it, and its loss.
         self.before_log: Callable[[dict[str, float]], None] = lambda logs: None  # `on_log` is too late to add keys.
         self.load_weights: Callable[[Path], bool] = lambda checkpoint: False  # False leaves it to the Trainer.
+        self.averages_loss = False  # Whether a callback has wrapped the loss.
         self._trainer = trainer
         wrappers: dict[str, Callable[..., object]] = {
             "train": self._train,
             "get_train_dataloader": self._loader,
+            "get_eval_dataloader": functools.partial(with_fixed_noise, trainer),
+            "get_test_dataloader": functools.partial(with_fixed_noise, trainer),
             "get_batch_samples": self._fetch,
             "training_step": self._step,
             "log": self._log,
             "_load_from_checkpoint": self._load,
             "_load_best_model": self._load_best,
         }
-        for name, wrapper in wrappers.items():
-            method = getattr(trainer, name)
-            setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+        wrap_methods(trainer, wrappers)
 
     def _train(
         self, train: Callable[..., object], resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -91,6 +94,21 @@ class TrainerHooks:
             load()
 
 
+def wrap_methods(trainer: Trainer, wrappers: Mapping[str, Callable[..., object]]) -> None:
+    """Each wrapper gets the method of its name, and then that method's arguments."""
+    for name, wrapper in wrappers.items():
+        method = getattr(trainer, name)
+        setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+
+def with_fixed_noise(trainer: Trainer, make_loader: Callable[..., Loader], *args: Any, **kwargs: Any) -> Loader:
+    """Make one of the Trainer's loaders so that every pass over it has the same noise."""
+    collator = trainer.data_collator
+    fixed = collator.with_fixed_noise() if isinstance(collator, HasFixedNoise) else collator
+    with mock.patch.object(trainer, "data_collator", fixed):
+        return make_loader(*args, **kwargs)
+
+
 def replace_dataset(loader: object, old: Sequence[object], new: object) -> None:
     """The Trainer makes its loader, over one of `old`, before a callback learns where the run resumes.
 
@@ -112,16 +130,15 @@ def _trainer_frames() -> Iterator[FrameType]:
             yield frame
 
 
+def running_trainer() -> Trainer | None:
+    """The Trainer whose method is running, if there is one."""
+    return next((frame.f_locals["self"] for frame in _trainer_frames()), None)
+
+
 def calling_trainer() -> Trainer:
-    """The Trainer whose method is running."""
-    for frame in _trainer_frames():
-        return frame.f_locals["self"]
-    raise InputError("This callback works only inside a transformers.Trainer: pass it as callbacks=[...].")
-
-
-def model_in_training() -> torch.nn.Module | None:
-    """The calling Trainer's model, if there is a Trainer."""
-    return next((frame.f_locals["self"].model for frame in _trainer_frames()), None)
+    if (trainer := running_trainer()) is None:
+        raise InputError("This callback works only inside a transformers.Trainer: pass it as callbacks=[...].")
+    return trainer
 
 
 def count_shifted_labels(labels: torch.Tensor, count: torch.Tensor | int | None) -> None:

@@ -1,14 +1,14 @@
 """Cross-entropy, summed over label tokens: from logits, or in chunks from hidden states."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..compat.stock_trainer import count_shifted_labels, model_in_training
+from ..compat.modules import model_of
+from ..compat.stock_trainer import count_shifted_labels, running_trainer
 from ..device_batch import to_device
 from ..errors import InputError
 from ..modeling.facts import router_coefficient
@@ -70,29 +70,33 @@ def token_mean_loss(
         trainer = Trainer(model, args, collator, stream, compute_loss_func=token_mean_loss)
         trainer.train()
 
-    Without it, the loss and gradients of BART, T5 and BERT are multiplied by accumulation steps times ranks. It shifts
-    the labels for a causal model. An encoder-decoder batch must have `decoder_input_ids`, as our collators' do.
+    Without it or one of our callbacks, the loss and gradients of BART, T5 and BERT are multiplied by accumulation steps
+    times ranks. It shifts the labels for a causal model, and applies the Trainer's `label_smoothing_factor`. An
+    encoder-decoder batch must have `decoder_input_ids`, as our collators' do.
     """
     if "CausalLM" in type(outputs).__name__:
         count_shifted_labels(labels, num_items_in_batch)
         labels = shifted(labels)
-    logits = outputs["logits"]
-    total = F.cross_entropy(logits.flatten(0, -2).float(), labels.to(logits.device).flatten(), reduction="sum")
+    trainer = running_trainer()
+    smoothing = 0.0 if trainer is None else trainer.args.label_smoothing_factor
+    logits = outputs["logits"].flatten(0, -2).float()
+    total = F.cross_entropy(logits, labels.to(logits.device).flatten(), reduction="sum", label_smoothing=smoothing)
     count = (labels != IGNORE_INDEX).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-    total = total + _router_term(outputs) * (labels != IGNORE_INDEX).sum()
+    if trainer is not None:
+        total = total + _router_term(outputs, model_of(trainer)) * (labels != IGNORE_INDEX).sum()
     return total / count.to(total.device).flatten()[0].clamp(min=1)
 
 
-def _router_term(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor | float:
+def _router_term(outputs: Mapping[str, torch.Tensor], model: torch.nn.Module) -> torch.Tensor | float:
     """What a mixture of experts adds to its own loss while it trains. The coefficient is in its config."""
-    if not hasattr(outputs, "aux_loss") or not torch.is_grad_enabled() or (model := model_in_training()) is None:
+    if not hasattr(outputs, "aux_loss") or not torch.is_grad_enabled():
         return 0.0
     coefficient = router_coefficient(model)
     if coefficient and outputs.get("aux_loss") is None:
-        warnings.warn(
-            "The experts train with no balance loss. Set model.config.output_router_logits = True.", stacklevel=1
+        raise InputError(
+            "The experts would train with no balance loss. Set model.config.output_router_logits = True, or use "
+            "PretrainTrainer. To train without that loss, set model.config.router_aux_loss_coef = 0."
         )
-        return 0.0
     return coefficient and coefficient * outputs["aux_loss"]
 
 

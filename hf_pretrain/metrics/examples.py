@@ -9,6 +9,7 @@ from ..interfaces import Batch, DescribesRows
 from ..modeling.facts import config_of, is_causal
 from ..noise.padding import IGNORE_INDEX
 from ..text.display import readable
+from .step_stats import reach
 
 _GENERATED_TOKENS = 64
 _PROMPT_TOKENS, _CONTINUED_TOKENS = 32, 12  # Each generated token is a forward pass.
@@ -28,7 +29,7 @@ def describe_row(
     labels = batch["labels"][row].reshape(-1)
     ids = {"source": _source(batch, row)}
     if "decoder_input_ids" in batch:
-        ids["decoder input"] = batch["decoder_input_ids"][row][labels != IGNORE_INDEX]
+        ids["decoder input"] = batch["decoder_input_ids"][row][: reach(labels != IGNORE_INDEX)]
     texts = {name: shown(tokenizer, value, limit) for name, value in (ids | {"target": labels}).items()}
     return texts | (collator.describe(batch, row) if isinstance(collator, DescribesRows) else {})
 

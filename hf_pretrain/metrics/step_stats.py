@@ -30,6 +30,11 @@ def count_labels(batch: Batch, causal: bool) -> torch.Tensor:
     return (batch["labels"][..., int(causal) :] != IGNORE_INDEX).sum()
 
 
+def reach(is_marked: torch.Tensor) -> torch.Tensor:
+    """Each row's length up to its last marked token. An unknown token before that is a real one, with no label."""
+    return (is_marked * torch.arange(1, is_marked.shape[-1] + 1, device=is_marked.device)).amax(-1)
+
+
 def count_batch(batch: Batch, causal: bool) -> torch.Tensor:
     """The fields of `StepTotals` from `tokens` to `labels`."""
     ids = batch.get("input_ids", next(value for value in batch.values() if torch.is_tensor(value)))
@@ -37,12 +42,12 @@ def count_batch(batch: Batch, causal: bool) -> torch.Tensor:
     if mask is not None and mask.ndim == 2:
         source = mask.sum(1)
     elif causal and labels is not None and "position_ids" in batch:
-        source = ((labels != IGNORE_INDEX) | (batch["position_ids"] == 0)).sum(1)
+        source = reach((labels != IGNORE_INDEX) | (batch["position_ids"] == 0))
     else:
         source = ids.new_full((len(ids),), ids[0].numel(), dtype=torch.int64)
     target, slots = torch.zeros_like(source), ids.numel()
     if labels is not None and "decoder_input_ids" in batch:
-        target, slots = (labels != IGNORE_INDEX).sum(1), slots + labels.numel()
+        target, slots = reach(labels != IGNORE_INDEX), slots + labels.numel()
     sums = torch.stack([torch.maximum(source, target), source, target]).sum(1)
     labelled = sums[0] if labels is None else count_labels(batch, causal)
     return torch.stack([*sums, sums.new_full((), slots), sums.new_full((), len(ids)), labelled])

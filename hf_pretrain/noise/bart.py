@@ -7,6 +7,7 @@ import numpy as np
 from ..jit import kernel, leaf
 from ..rng import below, generator, shuffle, uniform
 from ..text.segmentation.boundaries import INSIDE, SENTENCE, WORD
+from .padding import longest
 from .spans import copy, draw_lengths, place, text_end, unit_starts
 
 
@@ -38,7 +39,7 @@ def corrupt_rows(
     ordinary: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Special tokens inside a row stay in place, and the text between them is corrupted one segment at a time."""
-    out = np.empty(len(keys) * (noise.capacity + 1), np.int64)
+    out = np.empty(len(keys) * (max(noise.capacity, longest(offsets)) + 1), np.int64)
     out_offsets = np.zeros(len(offsets), np.int64)
     end = 0
     for row in range(len(keys)):

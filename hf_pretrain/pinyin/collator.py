@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..arithmetic import round_up
-from ..collators.base import DROPPED_COLUMNS, Collated, whole_batch
+from ..collators.base import DROPPED_COLUMNS, Collated, as_encoding, checked_tensor_type, whole_batch
 from ..compat.cudnn import guard_masked_attention
+from ..compat.epochs import continue_streams_by_epoch
 from ..errors import InputError
 from ..interfaces import Batch, Json
 from .samples import TypingSample, TypingSamples
@@ -38,6 +39,7 @@ class DataCollatorForPinyin:
         text_column: Accepted like in the other collators. It has no effect, because the dataset reads the text.
         pad_to_multiple_of: Round the batch's width up to a multiple of this.
         seed: Accepted like in the other collators. It has no effect, because the dataset draws the samples.
+        return_tensors: "pt" for PyTorch's tensors, or "np" for NumPy's arrays.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class DataCollatorForPinyin:
         text_column: str = "text",
         pad_to_multiple_of: int | None = None,
         seed: int = 0,
+        return_tensors: str = "pt",
     ) -> None:
         if tokenizer.pad_token_id is None:
             raise InputError(
@@ -55,15 +58,18 @@ class DataCollatorForPinyin:
             )
         self.tokenizer, self.keep_text, self.pad_to_multiple_of = tokenizer, keep_text, pad_to_multiple_of
         self.pad_id: int = tokenizer.pad_token_id
+        self.return_tensors = checked_tensor_type(return_tensors)
         guard_masked_attention()
+        continue_streams_by_epoch()
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Collated:
+    def __call__(self, rows: Sequence[Mapping[str, Any]], return_tensors: str | None = None) -> BatchEncoding:
         if not len(rows):
             raise InputError("The collator got no rows.")
         whole = whole_batch(rows, TypingSample, lambda samples: len(samples.labels))
         arrays = self._pad(rows) if whole is None else self._cut(whole)
         batch: Collated = {name: torch.from_numpy(values) for name, values in arrays.items()}
-        return batch | {name: [_field(row, name) for row in rows] for name in _TEXT_FIELDS if self.keep_text}
+        batch |= {name: [_field(row, name) for row in rows] for name in _TEXT_FIELDS if self.keep_text}
+        return as_encoding(batch, return_tensors or self.return_tensors)
 
     def settings(self) -> Json:
         return {}

@@ -19,6 +19,8 @@ from .store import Part, ReadingStore
 from .syllables import SLOTS, styles
 
 LENGTH_WEIGHTS = {1: 10, 2: 50, 3: 50, 4: 40, 5: 15, 6: 10, 7: 5, 8: 2}
+STYLE_WEIGHTS = (90, 2, 1)
+ABBREVIATED_SHARE = 0.1
 
 
 class PinyinInputDataset:
@@ -34,10 +36,12 @@ class PinyinInputDataset:
         data: Text files, a `datasets` dataset, or a prepared corpus.
         tokenizer: A BERT tokenizer with one token for each Chinese character.
         py_style_weight: The weights of typing a syllable in full (zhong), by its initial (zh), by its first letter (z).
+            By default (90, 2, 1).
         length_weights: The weights of the run lengths, in characters, up to 8.
         text_column: The field or column that holds the text.
         seed: The seed of the samples.
         abbreviated_share: The share of the runs that have no syllable in full, if the weights allow abbreviations.
+            By default 0.1, or 0 if you give `py_style_weight`, so that the keys follow your weights.
         max_context: The most characters on each side of the cursor.
         phrases: Your own readings, as `pinyin_readings` takes them.
         part: "all" uses every document, "train" leaves out the held-out ones, and "held_out" keeps only those.
@@ -48,17 +52,21 @@ class PinyinInputDataset:
         self,
         data: TextInputs | TokenCorpus,
         tokenizer: PreTrainedTokenizerBase,
-        py_style_weight: Sequence[float] = (90, 2, 1),
+        py_style_weight: Sequence[float] | None = None,
         length_weights: Mapping[int, float] = LENGTH_WEIGHTS,
         text_column: str = "text",
         seed: int = 0,
         *,
-        abbreviated_share: float = 0.1,
+        abbreviated_share: float | None = None,
         max_context: int = 32,
         phrases: Phrases | None = None,
         part: Part = "all",
         hold_out_every: int = 50,
     ) -> None:
+        if abbreviated_share is None:
+            abbreviated_share = ABBREVIATED_SHARE if py_style_weight is None else 0.0
+        if py_style_weight is None:
+            py_style_weight = STYLE_WEIGHTS
         check_ratios(abbreviated_share=abbreviated_share)
         if len(py_style_weight) != 3 or min(py_style_weight) < 0 or not sum(py_style_weight) > 0:
             raise InputError(f"py_style_weight is {py_style_weight}: give three weights, such as (90, 2, 1).")

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 from unittest import mock
@@ -17,7 +17,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..callbacks.base import AttachedCallback, stored_state
 from ..callbacks.metrics import SmoothedMetricsCallback
-from ..callbacks.offset import CheckpointOffsetCallback, read_in_order
+from ..callbacks.offset import CheckpointOffsetCallback, as_stream, is_map_style, read_in_order
 from ..callbacks.trackers import TrackerRunsCallback
 from ..checkpointing import weights
 from ..checkpointing.checkpoint import Checkpoint
@@ -25,6 +25,7 @@ from ..checkpointing.identity import has_group_rates
 from ..checkpointing.manifest import TRAINER_STATE
 from ..checkpointing.reservation import check_not_reserved
 from ..compat.columns import ModelColumnsOnly
+from ..compat.stock_trainer import with_fixed_noise
 from ..compat.trainer import ExtensibleTrainer
 from ..data.sampling.stream import SampleStream
 from ..device_batch import DeviceBatch
@@ -87,7 +88,9 @@ class PretrainTrainer(ExtensibleTrainer):
         run: TrainingRun | None = None,
     ) -> None:
         args = args or PretrainArguments()
-        train_dataset = _as_stream(train_dataset, args)
+        train_dataset = as_stream(train_dataset, args)
+        if train_dataset is not None and not isinstance(train_dataset, SampleStream):
+            logger.warning("An iterable dataset cannot resume exactly: it is read again from its start.")
         if run is None:
             check_not_reserved(args.output_dir, "A PretrainTrainer")
         run = self.run = run or TrainingRun(RunFolder(args.output_dir))
@@ -296,10 +299,13 @@ class PretrainTrainer(ExtensibleTrainer):
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str) and isinstance(self.eval_dataset, dict):
             dataset = self.eval_dataset[dataset]
-        if not _is_map_style(dataset):
-            return super().get_eval_dataloader(eval_dataset)
+        if not is_map_style(dataset):
+            return with_fixed_noise(self, super().get_eval_dataloader, eval_dataset)
         stream = dataset if isinstance(dataset, SampleStream) else SampleStream(dataset, shuffle=False)
         return DataLoader(cast(Dataset[Batch], stream), self.args.eval_batch_size, collate_fn=self.data_collator)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Batch]:
+        return with_fixed_noise(self, super().get_test_dataloader, test_dataset)
 
     def evaluation_loop(
         self,
@@ -488,16 +494,3 @@ class PretrainTrainer(ExtensibleTrainer):
         if plan.max_steps > 0:
             intervals = {name: plan.interval(steps) for name in _INTERVALS if (steps := getattr(self.args, name))}
             set_derived(self.args, intervals | {"max_steps": plan.max_steps})
-
-
-def _as_stream(dataset: Data | None, args: TrainingArguments) -> Data | None:
-    if dataset is None or isinstance(dataset, SampleStream):
-        return dataset
-    if _is_map_style(dataset):
-        return SampleStream(dataset, seed=args.seed if args.data_seed is None else args.data_seed)
-    logger.warning("An iterable dataset cannot resume exactly: it is read again from its start.")
-    return dataset
-
-
-def _is_map_style(dataset: object) -> bool:
-    return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)

@@ -13,7 +13,6 @@ from hf_pretrain import (
     PretrainArguments,
     PretrainTrainer,
     SampleStream,
-    token_mean_loss,
 )
 
 from ..parts import At, arguments, documents, logged, make_model, make_tokenizer, weights
@@ -31,7 +30,7 @@ def make(folder, *callbacks, data=None, seed=0, mask_ratio=0.3, offset=None, **c
     stream = SampleStream(data or [{"text": text} for text in documents(10)], seed=seed)
     args = arguments(folder, TrainingArguments, **{"per_device_train_batch_size": 2} | changes)
     collator, callbacks = Recording(TOKENIZER, 128, mask_ratio), [offset or CheckpointOffsetCallback(), *callbacks]
-    trainer = Trainer(model, args, collator, stream, callbacks=callbacks, compute_loss_func=token_mean_loss)
+    trainer = Trainer(model, args, collator, stream, callbacks=callbacks)
     trainer.seen = []
     model.register_forward_pre_hook(lambda _, __, named: trainer.seen.extend(named["keys"].tolist()), with_kwargs=True)
     return trainer
@@ -128,7 +127,7 @@ def test_saving_by_epoch_still_happens_after_each_pass(tmp_path):
 def test_it_says_what_it_cannot_set(tmp_path):
     model, args = make_model("bart", TOKENIZER), arguments(tmp_path, TrainingArguments)
     with pytest.raises(InputError, match=r"SampleStream\(your_dataset\)"):
-        Trainer(model, args, train_dataset=["a"], callbacks=[CheckpointOffsetCallback()])
+        Trainer(model, args, callbacks=[CheckpointOffsetCallback()])
     late = Trainer(model, args, train_dataset=SampleStream(["a"]))
     late.add_callback(CheckpointOffsetCallback())
     with pytest.raises(InputError, match="ignore_data_skip=True, train_sampling_strategy"):

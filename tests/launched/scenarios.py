@@ -53,6 +53,23 @@ def losses(folder):
     return results
 
 
+def stock_trainer(folder):
+    """With a callback, its losses are token means. With none, its epochs go on through the stream."""
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // world_size()}
+    args = settings(folder, max_steps=1, learning_rate=0.0, **sizes)
+    parts = args, COLLATORS["bart"], hp.SampleStream(documents(8)), documents(12)
+    trainer = Trainer(
+        make_model("bart", TOKENIZER), *parts, callbacks=[hp.SmoothedMetricsCallback(), seen := Gradients()]
+    )
+    results = {"loss": trainer.train().training_loss, "eval_loss": trainer.evaluate()["eval_loss"]}
+
+    args = settings(folder, num_train_epochs=2, learning_rate=0.0)
+    parts = args, COLLATORS["bart"], hp.SampleStream(documents(8))
+    (plain := Trainer(make_model("bart", TOKENIZER), *parts, compute_loss_func=hp.token_mean_loss)).train()
+    first, second = logged(plain)
+    return results | {"gradients": seen.values.tolist(), "second epoch's change": second - first}
+
+
 def metrics(folder):
     args = settings(folder, max_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=4 // world_size())
     trainer = hp.PretrainTrainer(make_model("bart", TOKENIZER), args, COLLATORS["bart"], documents(30))
@@ -166,6 +183,7 @@ def saved_by_rank_0_alone(folder):
 def run_all(root):
     arguments(root)  # Joins the processes.
     found = {"losses": losses(root / "a"), "metrics": metrics(root / "b"), "sharded": sharded(root / "c")}
+    found["stock_trainer"] = stock_trainer(root / "stock")
     found |= {"signal": signal_to_one_rank(root / "d"), "meters": meters(), "pinyin": pinyin(root / "e")}
     found["first leg"] = elastic(root / "elastic", 2)
     saved_by_rank_0_alone(root / "alone")

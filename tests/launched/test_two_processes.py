@@ -23,7 +23,7 @@ def two(root):
     return json.loads((root / "results.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["losses", "metrics", "sharded"])
+@pytest.mark.parametrize("name", ["losses", "stock_trainer", "metrics", "sharded"])
 def test_two_processes_give_what_one_does(name, two, tmp_path):
     for key, expected in getattr(scenarios, name)(tmp_path).items():
         assert expected and two[name][key] == pytest.approx(expected, abs=1e-5), key

@@ -94,11 +94,11 @@ def test_the_balance_loss_is_applied_and_logged_on_every_path(changes, tmp_path)
     assert not logged(plain, "router_loss")
 
 
-def test_the_stock_trainer_is_told_of_a_missing_balance_loss(tmp_path):
+def test_the_stock_trainer_is_refused_experts_with_no_balance_loss(tmp_path):
     tokenizer = make_tokenizer("wordpiece")
     model, args = make_model("mixtral", tokenizer, num_local_experts=2), arguments(tmp_path, max_steps=1)
     collator, stream = hp.DataCollatorForCausalLM(tokenizer, 128), hp.SampleStream(documents(4))
-    with pytest.warns(UserWarning, match="output_router_logits = True"):
+    with pytest.raises(hp.InputError, match="output_router_logits = True"):
         tf.Trainer(model, args, collator, stream, compute_loss_func=hp.token_mean_loss).train()
 
 

@@ -40,12 +40,14 @@ def test_lengths_styles_and_contexts_follow_their_weights():
     assert {(bool(row["prefix"]), bool(row["suffix"])) for row in rows} == {
         (a, b) for a in (False, True) for b in (False, True)
     }
-    typed = collections.Counter(key for row in draw(["中" * 8], 8000, abbreviated_share=0) for key in row["pinyin"])
+    rows = draw(["中" * 8], 8000, py_style_weight=(90, 2, 1))
+    typed = collections.Counter(key for row in rows for key in row["pinyin"])
     assert {key: 93 * count / typed.total() for key, count in typed.items()} == pytest.approx(
         {"zhong": 90, "zh": 2, "z": 1}, abs=0.3
     )
-    runs = draw(["中" * 8], 2000, length_weights={8: 1})
-    assert sum("zhong" not in row["pinyin"] for row in runs) == pytest.approx(200, abs=40)
+    for settings in ({}, {"py_style_weight": (90, 2, 1), "abbreviated_share": 0.1}):
+        runs = draw(["中" * 8], 2000, length_weights={8: 1}, **settings)
+        assert sum("zhong" not in row["pinyin"] for row in runs) == pytest.approx(200, abs=40)
 
 
 def test_every_kind_of_source_gives_the_same_rows(text_file, corpus):
@@ -63,7 +65,7 @@ def test_the_collator_pads_with_the_tokenizers_own_id_and_takes_plain_dicts():
     tokenizer.pad_token = "<extra_id_0>"
     rows = PinyinInputDataset([CHINESE], tokenizer).__getitems__(range(20))
     collator = DataCollatorForPinyin(tokenizer, keep_text=True, pad_to_multiple_of=8)
-    fast, plain = collator(rows), collator([dict(row) for row in rows])
+    fast, plain = collator(rows).to("cpu"), collator([dict(row) for row in rows], return_tensors="pt")
     assert [fast.pop(name) for name in ("prefix", "suffix", "pinyin")] == [
         plain.pop(name) for name in ("prefix", "suffix", "pinyin")
     ]

@@ -12,7 +12,8 @@ class Rows:
     """Rows of any lengths in flat arrays, as kernels take them: row i is `tokens[offsets[i]:offsets[i + 1]]`.
 
     `boundaries` has a level per token (see `Sample.boundaries`), and may be given as a function, to be read only if
-    asked for. Unless `segmented`, it marks documents only.
+    asked for. Unless `segmented`, it marks documents only. `lacking` is for a user's ids: for each row, which of the
+    special tokens around a text it came without.
     """
 
     def __init__(
@@ -23,10 +24,12 @@ class Rows:
         segmented: bool,
         keys: np.ndarray | None = None,
         languages: Sequence[str | None] | None = None,
+        lacking: np.ndarray | None = None,
     ) -> None:
         self.tokens, self.offsets, self._boundaries, self.segmented = tokens, offsets, boundaries, segmented
         self.keys: Any = keys  # One for each row. A collator generates them if there are none.
         self.languages = languages
+        self.lacking = lacking
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
