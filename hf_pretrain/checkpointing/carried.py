@@ -200,6 +200,14 @@ def add_tensors(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
         write_json(folder / INDEX, index)
 
 
+def choose_stored_head(config: PreTrainedConfig, name: str) -> None:
+    """DeBERTa has two kinds of head. The config of DeBERTa-v3 asks for the one that its files do not hold."""
+    if config.model_type.startswith("deberta") and config.legacy:
+        stored = [tensor.removeprefix(PEFT_PREFIX) for _, one, _ in _layers(name) for tensor in tensor_readers(one)]
+        heads = {tensor.partition(".")[0] for tensor in stored} & {"cls", "lm_predictions"}
+        config.legacy = heads != {"lm_predictions"}
+
+
 def _layers(name: str) -> list[tuple[str, Path, bool]]:
     """The whole model first, then each adapter on it: its name, its folder, and whether it is an adapter."""
     if adapter := adapter_folder(name):

@@ -6,6 +6,7 @@ writes its own rows into `shards/`, as safetensors, and `optimizer.pt` holds onl
 
 import contextlib
 import copy
+import functools
 from pathlib import Path
 
 import safetensors.torch
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from ..compat.optimizers import converted
 from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import ModelLoader
@@ -111,18 +113,20 @@ def load_optimizer(optimizer: torch.optim.Optimizer, folder: Path) -> None:
     """Each rank reads the memory-mapped files for itself, and keeps only its own shards."""
     path = folder / OPTIMIZER if (folder / OPTIMIZER).exists() else folder / "optimizer.bin"  # Accelerate's name.
     stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    shards = StoredShards(folder)
+    for name in shards.parts:
+        kind, index, key = [*name.split(".", 2), ""][:3]
+        if kind == "optimizer":
+            stored["state"][int(index)][key] = functools.partial(shards.fill, name)
+    stored = converted(optimizer, stored)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for index, state in stored["state"].items():
         for key, value in state.items():
-            if torch.is_tensor(value):
+            if callable(value):
+                state[key] = value(torch.empty_like(parameters[index]))
+            elif torch.is_tensor(value):
                 per_weight = value.ndim and value.shape == parameters[index].shape
                 state[key] = assign(torch.empty_like(parameters[index]), value) if per_weight else value.clone()
-    if (folder / SHARDS).is_dir():
-        shards = StoredShards(folder)
-        for name in shards.parts:
-            kind, index, key = [*name.split(".", 2), ""][:3]
-            if kind == "optimizer":
-                stored["state"][int(index)][key] = shards.fill(name, torch.empty_like(parameters[int(index)]))
     optimizer.load_state_dict(stored)
 
 
@@ -163,10 +167,10 @@ def _read_weights(model: torch.nn.Module, folder: Path) -> dict[str, torch.Tenso
         widest = max((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
         with parameters_on_disk(folder.parent) if isinstance(model, FSDPModule) else contextlib.nullcontext():
             loader: ModelLoader = original_class(model)
-            converted, report = loader.from_pretrained(
+            loaded, report = loader.from_pretrained(
                 folder, config=copy.deepcopy(model.config), dtype=widest, output_loading_info=True, use_kernels=False
             )
-        weights, missing = converted.state_dict(), sorted(report["missing_keys"])
+        weights, missing = loaded.state_dict(), sorted(report["missing_keys"])
     if missing:
         raise InputError(f"{folder} has no weights for {missing[0]}. Use the model that made it.")
     return weights

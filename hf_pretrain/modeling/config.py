@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..interfaces import Json
 from ..text.tokenization.vocabulary import first_id
 from .init import init_std
+from .rope import rope_parameters
 from .token_ids import sub_configs
 
 _DROPOUTS = (
@@ -66,27 +67,6 @@ def override_entries(overrides: str | None) -> list[str]:
 
 def is_about_rope(entry: str) -> bool:
     return "rope" in entry.partition("=")[0]
-
-
-def rope_parameters(config: object) -> Json | None:
-    """Where layers differ, as in Gemma 3, it is those with full attention that see a longer context."""
-    text = config.get_text_config() if isinstance(config, PreTrainedConfig) else None
-    parameters = getattr(text, "rope_parameters", None)
-    return parameters and parameters.get("full_attention", parameters)
-
-
-def stretch_rope(config: PreTrainedConfig, ratio: float) -> None:
-    """For a context that is `ratio` times as long. The slowest rotation turns as far in it as it did in the old one.
-
-    A model that scales its RoPE already gets a larger factor. Any other gets a larger base ("NTK-aware" scaling).
-    """
-    rope = rope_parameters(config) or {}
-    if rope["rope_type"] in ("linear", "yarn", "llama3") and rope.get("factor"):
-        rope["factor"] *= ratio
-        return
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    channels = int(head * rope.get("partial_rotary_factor", 1))
-    rope["rope_theta"] = float(round(rope["rope_theta"] * ratio ** (channels / max(channels - 2, 1))))
 
 
 def _change_rope(rope: Json, name: str, value: object) -> None:

@@ -13,9 +13,9 @@ from ..device_batch import on_host, to_device
 from ..errors import InputError
 from ..interfaces import Batch
 from . import attention
-from .config import rope_parameters
 from .facts import bare_model, class_name, config_of
 from .inputs import DECODERS, Inputs, isolating_mask, pads_last
+from .rope import rope_parameters
 
 SPLITTABLE = DECODERS - {"Gemma2ForCausalLM"}  # SDPA cannot cap its scores.
 

@@ -14,7 +14,6 @@ from ..compat.modules import uncompiled
 from ..interfaces import CausalCollator
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-LINEAR_CLASSES = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")  # How the names of such layers end.
 # Parts of a `model_type`. These were trained in bf16, and have activations beyond the range of fp16.
 _BEYOND_FP16 = ("t5", "switch_transformers", "gemma2", "gemma3")
 
@@ -75,6 +74,8 @@ def skeleton(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTraine
 
 
 def output_head(model: torch.nn.Module) -> torch.nn.Linear | None:
+    if hasattr(model, "lm_predictions"):  # DeBERTa-v3 has no such layer, and names the one before it.
+        return None
     return getattr(model, "get_output_embeddings", lambda: None)()
 
 
@@ -82,20 +83,6 @@ def head_matrix(model: torch.nn.Module) -> torch.Tensor | None:
     """Not `head.weight`: if peft has wrapped the head, that merges the adapter, which fails on a sharded model."""
     head = output_head(model)
     return None if head is None else max(head.parameters(), key=lambda part: full_shape(part).numel(), default=None)
-
-
-def table_roles(model: torch.nn.Module) -> dict[int, str]:
-    """By the id of the weight: "embedding", "position", or "head" if that is not tied to the embedding."""
-    head = head_matrix(model)
-    roles = {} if head is None else {id(head): "head"}
-    tokens = getattr(model, "get_input_embeddings", lambda: None)()
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Embedding):
-            if name.endswith(("embed_positions", "position_embeddings", "wpe")):
-                roles[id(module.weight)] = "position"
-            elif module.num_embeddings == getattr(tokens, "num_embeddings", None):
-                roles[id(module.weight)] = "embedding"
-    return roles
 
 
 def router_coefficient(model: torch.nn.Module) -> float:

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from ..compat.deepspeed import full_shape, gathered
 from ..interfaces import Batch
 from ..noise.padding import IGNORE_INDEX
-from .facts import output_head, table_roles
+from .facts import output_head
+from .roles import Role, weights_of
 
 # The last layer of an attention or feed-forward block, in the usual families.
 _BLOCK_OUTPUT = re.compile(
@@ -30,8 +31,8 @@ def init_std(width: int) -> float:
 @torch.no_grad()
 def initialize(model: PreTrainedModel) -> None:
     """A layer that this does not recognise keeps the values that transformers gave it."""
-    roles = table_roles(model)
-    is_untied = "head" in roles.values()
+    roles = {id(weight.parameter): weight.role for weight in weights_of(model)}
+    is_untied = Role.HEAD in roles.values()
     token_std = _UNTIED_EMBEDDING_STD if is_untied else _std_of(model.get_input_embeddings().get_parameter("weight"))
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
@@ -39,10 +40,10 @@ def initialize(model: PreTrainedModel) -> None:
             continue
         role = roles.get(id(weight))
         with gathered([weight]):
-            if role == "position":
+            if role == Role.POSITION:
                 weight.copy_(_sinusoids(*weight.shape) * _POSITION_GAIN * token_std)
-            elif role and is_untied:
-                weight.normal_(0, _UNTIED_HEAD_STD if role == "head" else token_std)
+            elif role in (Role.EMBEDDING, Role.HEAD) and is_untied:
+                weight.normal_(0, _UNTIED_HEAD_STD if role == Role.HEAD else token_std)
             elif _BLOCK_OUTPUT.search(name):  # Each block starts as the identity, at any depth.
                 weight.zero_()
     for attention in copiers(model):

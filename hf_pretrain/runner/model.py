@@ -1,6 +1,7 @@
 """Build a model from a size, a config or pretrained weights."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..arithmetic import ceil_div
 from ..checkpointing.adapters import adapter_folder
+from ..checkpointing.carried import choose_stored_head
 from ..checkpointing.checkpoint import Checkpoint
 from ..checkpointing.metadata import Origin
 from ..checkpointing.pretrained import has_tokenizer, load_config, load_pretrained, tokenizer_source, with_every_part
@@ -26,6 +28,7 @@ from ..modeling.facts import class_name
 from ..modeling.init import initialize
 from ..modeling.lora import ADAPTER_CONFIG, LoraSettings, StoredAdapter, add_lora, has_fused_experts
 from ..modeling.quantization import four_bits, quantization_of, uses_bitsandbytes
+from ..modeling.roles import Role, weights_of
 from ..modeling.sharding import build_model
 from ..modeling.tensors import weights_digest
 from ..modeling.token_ids import stop_at_end_of_turn
@@ -83,7 +86,7 @@ class ModelBuilder:
     def short_length(self) -> int:
         """The model's context, if this start makes it longer. Otherwise 0."""
         with self._explain_errors():
-            return fit_context(self._short_config(), self.args, self.checkpoint, self.given)
+            return self._config_and_short_length()[1]
 
     def lora_defaults(self, model: PreTrainedModel) -> Json:
         """Values for the flags, where the usual ones do not suit the model."""
@@ -166,6 +169,10 @@ class ModelBuilder:
                     initialize(model)
                 return model, LoadReport()
             self._check_quantization(config)
+            if "legacy" in self._stored_config():
+                config.legacy = self._stored_config()["legacy"]
+            elif "legacy=" not in (args.config_overrides or ""):
+                choose_stored_head(config, args.model_name_or_path)
             if args.load_in_4bit and not quantization_of(config):
                 options["quantization_config"] = four_bits(self.dtype)
             if args.load_in_4bit or uses_bitsandbytes(config):
@@ -175,6 +182,11 @@ class ModelBuilder:
             raise InputError(
                 f"{args.model_name_or_path} is quantized with {quantization_of(config)['quant_method']}, which cannot "
                 "be trained or merged. Start from its unquantized weights. --use_peft --load_in_4bit saves memory."
+            )
+        if fresh and all(weight.name in fresh for weight in weights_of(model) if weight.role == Role.MATRIX):
+            raise InputError(
+                f"{args.model_name_or_path} holds none of the layers of {class_name(model)}. Use the recipe that "
+                "suits it. For its architecture with fresh weights, name it with --config_name."
             )
         if names := sorted(fresh & dict(model.named_parameters()).keys()):
             logger.warning("%s lacks %s. They start fresh.", args.model_name_or_path, first_few(names, 4))
@@ -192,12 +204,12 @@ class ModelBuilder:
             raise InputError("Quantized weights need one process or DDP. Launch it so, or start from 16-bit weights.")
 
     def _config(self) -> PreTrainedConfig:
-        fit_context(config := self._short_config(), self.args, self.checkpoint, self.given)
-        return config
+        return self._config_and_short_length()[0]
 
-    def _short_config(self) -> PreTrainedConfig:
+    def _config_and_short_length(self) -> tuple[PreTrainedConfig, int]:
         args, name = self.args, self.args.model_name_or_path or self.args.config_name
         config = load_config(name, args.trust_remote_code) if name else self.own_config()
+        published = copy.deepcopy(config)
         if args.dropout is not None:
             set_dropout(config, args.dropout)
         apply_overrides(config, args.config_overrides)
@@ -205,7 +217,7 @@ class ModelBuilder:
             vars(config).pop("quantization_config", None)
             fit_to_tokenizer(config, self.tokenizer, self._vocabulary_rows())
             apply_overrides(config, args.config_overrides)  # The init follows the new width, and may be overridden too.
-        return config
+        return config, fit_context(config, published, args, self.checkpoint, self.given)
 
     def _vocabulary_rows(self) -> int:
         """Tensor cores want a multiple of 64. A checkpoint keeps its size on any device."""

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpointing.carried import Carried, add_tensors
+from ..checkpointing.identity import config_differences
 from ..checkpointing.metadata import CheckpointMetadata, Origin
 from ..checkpointing.pretrained import load_config, load_merged
 from ..compat.deepspeed import without_zero3_init
@@ -17,6 +18,7 @@ from ..distributed.collectives import on_main
 from ..evaluation.tasks import Tasks
 from ..hub.header import inherited_header
 from ..interfaces import CollateFn, Json
+from ..modeling.config import is_about_rope, override_entries
 from ..modeling.quantization import uses_bitsandbytes
 from ..modeling.vocabulary import vocab_size
 from ..storage import FolderWatch
@@ -39,12 +41,21 @@ class StartingModel:
         self._lacks_weights = not is_pinyin and any(name in report.fresh for name, _ in model.named_parameters())
 
         def find() -> Origin:
-            self._carried = Carried.of(self._name, load_config(self._name, trust), model, not origin.added_ids)
+            published = load_config(self._name, trust)
+            self._carried = Carried.of(self._name, published, model, not origin.added_ids)
             self._carried.log()
+            self._changes = _changed_fields(published, model.config, builder.args.config_overrides)
+            if builder.args.use_peft and self._changes:
+                message = "The final folder will have no adapter/, which peft would load without the run's %s."
+                logger.info(message, ", ".join(self._changes))
             header = inherited_header(self._name, self._carried.card)
             return dataclasses.replace(origin, header=header, files=sorted(self._carried.files))
 
         self.origin = on_main(find)
+
+    def has_published_config(self) -> bool:
+        """On rank 0: whether an adapter means the same on the published model, whose config peft loads it with."""
+        return not self._changes
 
     def merges_from_disk(self) -> bool:
         """Whether to read the published weights again for the merge, since those in memory may have fewer bits."""
@@ -84,3 +95,12 @@ class StartingModel:
         if tensors := dict(self._carried.grown_tensors(vocab_size(self._config), vocabulary, self._new_ids.start)):
             add_tensors(folder, tensors)
         self._carried.copy_files(folder)
+
+
+def _changed_fields(published: PreTrainedConfig, config: PreTrainedConfig, overrides: str | None) -> list[str]:
+    """Those that a run can change, and that change what the weights mean."""
+    before, now = (one.get_text_config().to_dict() for one in (published, config))
+    changed = [name for name in ("rope_parameters", "legacy") if before.get(name) != now.get(name)]
+    overridden = {entry.partition("=")[0].strip() for entry in override_entries(overrides) if not is_about_rope(entry)}
+    differing = (change.split()[0] for change in config_differences(published.to_dict(), config.to_dict()))
+    return sorted({*changed, *overridden.intersection(differing)})

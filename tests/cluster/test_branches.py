@@ -209,6 +209,7 @@ def test_rope_overrides_change_the_parents_rope_and_keep_the_rest(parent, tmp_pa
     assert branch(tmp_path / "long", tmp_path / "yarn", more) == 0
     short, long, yarn = (read(run / "config.json")["rope_parameters"] for run in (parent, *sorted(tmp_path.iterdir())))
     assert short["rope_theta"] < long["rope_theta"] == yarn["rope_theta"] and yarn["factor"] == 2
+    assert yarn["original_max_position_embeddings"] == 64
     assert "rope_type was default, and is yarn" in (tmp_path / "yarn/train.log").read_text()
     shutil.copytree(tmp_path / "yarn/checkpoint-4", tmp_path / "yarn-cut/checkpoint-4")
     shutil.copy(tmp_path / "yarn/settings.json", tmp_path / "yarn-cut")
@@ -216,12 +217,13 @@ def test_rope_overrides_change_the_parents_rope_and_keep_the_rest(parent, tmp_pa
     assert final_weights(tmp_path / "yarn-cut") == final_weights(tmp_path / "yarn")
 
 
-def test_a_default_length_changes_no_rope(parent, text_file, tmp_path):
+def test_a_default_length_is_the_trained_one_and_changes_no_rope(parent, text_file, tmp_path):
     words = f"--model_name_or_path {parent} --train_file {text_file} --output_dir {tmp_path} --max_steps 1"
     more = "--per_device_train_batch_size 1 --max_eval_samples 1 --num_previews 0"
     assert run_recipe("causal_lm", f"{words} {more}".split()) == 0
     before, after = (read(run / "config.json") for run in (parent, tmp_path))
-    assert after["rope_parameters"] == before["rope_parameters"] and after["trained_length"] == 512
+    assert after["rope_parameters"] == before["rope_parameters"] and after["trained_length"] == 32
+    assert read(tmp_path / "settings.json")["max_length"] == 32
 
 
 def test_an_export_knows_its_length_through_two_stages(parent, text_file, tmp_path):
@@ -254,7 +256,8 @@ def test_a_continued_run_gets_a_longer_context_and_resumes(config, more, wanted,
     assert model.config.rope_parameters.items() >= wanted.items()
     if "--use_peft" in more:
         base, ids = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "start", config=model.config), torch.arange(128)
-        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter")
+        assert not any(tmp_path.glob("run/*adapter*"))  # peft would load it with the short RoPE.
+        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "run/checkpoint-2")
         torch.testing.assert_close(adapted(ids[None]).logits, model(ids[None]).logits)
     shutil.copytree(tmp_path / "run/checkpoint-1", tmp_path / "cut/checkpoint-1")
     assert run_recipe("causal_lm", flags(text_file, tmp_path / "cut", more)) == 0

@@ -20,6 +20,7 @@ from .ranks import FORKS
 
 # Tall, wide and square. Some have rows that do not divide, or fewer rows than there are ranks.
 SHAPES = [(12, 12)] * 6 + [(24, 12), (12, 24)] * 3 + [(7, 12), (4, 12), (2, 12), (1, 12)]
+STACKS = [(4, 12, 6), (3, 6, 12), (12, 12)]  # Experts.
 STEPS, FEW_ELEMENTS = 3, 200
 SETTINGS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}
 LAYOUTS = {2: ["ddp", "fsdp2", "columns"], 3: ["ddp", "fsdp2"], 4: ["fsdp2_with_replicas"]}
@@ -102,6 +103,7 @@ def run_rank(rank, ranks, folder):
         "resumed": {"restart_at": 2},
         "many_rounds": {"elements": FEW_ELEMENTS},
         "one_matrix": {"shapes": [(1, 12)]},
+        "stacks": {"shapes": STACKS},
     }
     results = {(layout, name): train(layout, **named) for layout in LAYOUTS[ranks] for name, named in variants.items()}
     torch.save(results, folder / f"{rank}.pt")
@@ -149,6 +151,12 @@ def test_each_matrix_is_orthogonalised_once_with_the_result_of_one_process(resul
         for name in ("weights", "momentum"):
             torch.testing.assert_close(result[name], alone[name], rtol=1e-6, atol=1e-6)
             torch.testing.assert_close(result[name], ranks[0][name], rtol=0, atol=0)
+
+
+def test_stacks_of_experts_get_the_result_of_one_process(results):
+    alone = train("alone", STACKS)
+    for result in results("stacks"):
+        torch.testing.assert_close(result["weights"], alone["weights"], rtol=1e-6, atol=1e-6)
 
 
 def test_a_resume_is_exact(results):

@@ -18,7 +18,7 @@ from ..cluster.runs import read
 from ..hub.test_hub import hub  # noqa: F401
 from ..launching import flags, launch
 from .contract import publish, train
-from .tiny import SIZE, byte_tokenizer, tiny_model
+from .tiny import SIZE, byte_tokenizer, logits, tiny_model
 
 FILES = {"preprocessor_config.json": "{}", "LICENSE": "Terms.", "1_Pooling/config.json": "{}", "tokenizer.model": "x"}
 FILES["speech/voices.txt"] = "No pattern of ours knows it."
@@ -167,3 +167,23 @@ def test_a_model_with_its_own_code_goes_from_the_hub_to_the_hub(hub, llama, text
     card = hub.files["README.md"].decode()
     assert "base_model: them/model\n" in card
     run(card.partition("```python")[2].partition("```")[0], home="other")
+
+
+@pytest.mark.parametrize("more", ["", "--use_peft --extend_vocab 7"])
+def test_the_head_that_deberta_v3_stores_is_loaded(more, text, tmp_path):
+    start, out = publish(tmp_path / "start", "encoder", "deberta-v2", legacy=False), tmp_path / "out"
+    published = logits(tf.AutoModelForMaskedLM.from_pretrained(start), SIZE - 1)
+    config = json.loads((start / "config.json").read_text())
+    del config["legacy"]
+    (start / "config.json").write_text(json.dumps(config))
+    for _ in range(2):  # The second start resumes.
+        assert train("encoder", start, text, out, f"{more} --learning_rate 0")[0] == 0
+        torch.testing.assert_close(
+            logits(tf.AutoModelForMaskedLM.from_pretrained(out), SIZE - 1)[..., :SIZE], published
+        )
+
+
+def test_files_that_hold_another_model_are_refused(text, tmp_path, capsys):
+    start = publish(tmp_path / "start", "causal", "gpt2")
+    tiny_model("causal", "llama").config.save_pretrained(start)
+    assert train("causal", start, text, tmp_path / "out")[0] == 2 and "--config_name" in capsys.readouterr().err

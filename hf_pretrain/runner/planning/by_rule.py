@@ -1,7 +1,7 @@
 """The settings that depend on the model: those that go by rule, and the micro-batch. `Settings.update` sets them."""
 
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -12,8 +12,8 @@ from ...data.sampling.stream import SampleStream
 from ...distributed.collectives import gather
 from ...errors import InputError
 from ...interfaces import Json
-from ...modeling.facts import table_roles
 from ...modeling.init import copiers
+from ...modeling.roles import Role, weights_of
 from ...text.tokenization.vocabulary import Vocabulary
 from ...training.plan import DataSize
 from ..corpus_size import estimate_tokens
@@ -22,8 +22,15 @@ from ..settings.resolve import Arguments, Settings
 from ..settings.rules import BATCH_FLAGS, TOKENS_PER_PARAMETER, Scale, batch_rows, budget_of, init_for, rule_values
 from ..sources import Source
 from ..streams import training_stream
+from .length import steps_within_epochs
 from .machines import machine_for
 from .step import StepModel
+
+
+class Budget(NamedTuple):
+    tokens: float  # Of the whole run. 0 if they are not known.
+    rows: int  # Of a step.
+    sizes: list[int | None]  # The tokens of each corpus.
 
 
 def settings_by_rule(
@@ -36,29 +43,38 @@ def settings_by_rule(
     if pinned.keys() & BATCH_FLAGS:
         pinned.setdefault("global_batch_size", None)
 
-    sizes = [estimate_tokens(source, vocabulary) for source in sources]
-    if args.plan_tokens:
-        sizes = [round(args.plan_tokens * (size or 1) / sum(one or 1 for one in sizes)) for size in sizes]
-    mixture = _token_mixture(args, sizes)
     suited = TOKENS_PER_PARAMETER * sum(parameter.numel() for parameter in empty.parameters())
-    is_known = args.max_tokens or None not in sizes
-    tokens = DataSize(mixture.epoch_length, row_tokens=1).samples(args) if is_known else suited
-    if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
-        tokens = min(tokens, suited, budget_of(args.max_steps))
-    given_rows = args.train_batch_size * args.gradient_accumulation_steps * settings.data_size
-    rows = pinned.get("global_batch_size", batch_rows(tokens, args.max_length)) or given_rows
-    if args.max_steps > 0:
-        tokens = args.max_steps * rows * args.max_length
-
+    tokens, rows, sizes = planned_tokens(settings, [estimate_tokens(one, vocabulary) for one in sources], suited)
+    mixture = _token_mixture(args, sizes)
     shares = zip(map(float, mixture.shares), sizes, strict=True)
     passes = sum(share * (tokens * share / size if size else 1) for share, size in shares)
     width = cast(torch.nn.Embedding, empty.get_input_embeddings()).embedding_dim
     is_t5 = hasattr(empty.config, "initializer_factor")  # That family scales its logits down instead.
     steps = steps_for(tokens / args.max_length, rows, None)
     init = pinned.get("init") or init_for(bool(copiers(empty)), steps, rows)
-    unit = is_t5 or ("head" in table_roles(empty).values() and init == "shaped")
+    unit = is_t5 or (any(weight.role == Role.HEAD for weight in weights_of(empty)) and init == "shaped")
     values = rule_values(Scale(width, rows, steps, passes, unit, init), pinned)
     return {name: value for name, value in values.items() if name not in pinned}
+
+
+def planned_tokens(settings: Settings[Arguments], sizes: list[int | None], suited: int | None) -> Budget:
+    """`sizes` are the corpora's tokens, where they are known. `suited` is the budget that suits the model."""
+    args, pinned = settings.args, settings.pinned
+    if args.plan_tokens:
+        sizes = [round(args.plan_tokens * (size or 1) / sum(one or 1 for one in sizes)) for size in sizes]
+    by_hand = args.train_batch_size * args.gradient_accumulation_steps * settings.data_size
+    given_rows = pinned.get("global_batch_size") or (by_hand if pinned.keys() & BATCH_FLAGS else None)
+    tokens = float(suited or 0)
+    if args.max_tokens or None not in sizes:
+        mixture = _token_mixture(args, sizes)
+        tokens = DataSize(mixture.epoch_length, row_tokens=1).samples(args)
+        step_tokens = (given_rows or batch_rows(tokens, args.max_length)) * args.max_length
+        if steps := steps_within_epochs(settings, mixture, step_tokens):
+            tokens = steps * step_tokens
+    if args.max_steps > 0:  # The budget depends on the batch, and the batch on the budget.
+        tokens = min(filter(None, (tokens, suited, budget_of(args.max_steps))))
+    rows = given_rows or batch_rows(tokens, args.max_length)
+    return Budget(args.max_steps * rows * args.max_length if args.max_steps > 0 else tokens, rows, sizes)
 
 
 def _token_mixture(args: RecipeArguments, sizes: Sequence[int | None]) -> SampleStream:

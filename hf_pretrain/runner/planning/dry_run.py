@@ -14,15 +14,22 @@ from ...training.checks.branch import check_branch
 from ...training.checks.setup import check_savable
 from ...training.plan import DataSize, RunPlan
 from ..corpus_size import sampled_share
+from ..settings.resolve import Arguments, Settings
 from ..streams import RecipeData, training_stream
 from .estimate import CorpusUse, RunEstimate, size_of
+from .length import limit_repeats
 from .machines import machine_for
 
 logger = logging.getLogger(__name__)
 
 
 def log_dry_run(
-    model: torch.nn.Module, collator: CollateFn, sample: SampleStream, data: RecipeData, checkpoint: Checkpoint | None
+    model: torch.nn.Module,
+    collator: CollateFn,
+    sample: SampleStream,
+    data: RecipeData,
+    settings: Settings[Arguments],
+    checkpoint: Checkpoint | None,
 ) -> None:
     """Make the plan that training would make, for a stream with as many rows as the whole corpora will have."""
     args, machine = data.args, machine_for(data.args)
@@ -44,8 +51,12 @@ def log_dry_run(
     elif args.plan_tokens:
         raise InputError("--plan_tokens needs a sample of the corpus. Name it with --train_file.")
     if None in shares and args.max_steps < 0 and not args.max_tokens:
-        logger.warning("A dataset's size is unknown, and so is the run's length. Give --max_tokens or --max_steps.")
+        raise InputError(
+            "A dataset's size is unknown, and so is the run's length. Give --plan_tokens, --max_tokens or --max_steps."
+        )
 
+    if checkpoint is None:
+        limit_repeats(settings, whole)
     size = DataSize.of(sample, collator, args, checkpoint)
     size = size._replace(rows=epoch_length(whole, checkpoint))
     plan = RunPlan.of(args, machine.topology, size, checkpoint)

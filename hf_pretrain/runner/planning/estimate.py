@@ -16,13 +16,13 @@ from ...compat.deepspeed import full_shape
 from ...data.sampling.stream import SampleStream
 from ...interfaces import CollateFn, MapDataset
 from ...metrics.step_stats import StepTotals, count_batch
-from ...modeling.facts import bare_model, class_name
+from ...modeling.facts import bare_model, class_name, is_causal
 from ...training.compilation import obstacle_to_blocks, wants_blocks
 from ...training.loader import first_batches, micro_batch_place
 from ...training.plan import RunPlan
 from ...training.saves import copy_bytes
 from ..settings.arguments import RecipeArguments
-from ..settings.rules import MANY_PASSES, TOKENS_PER_PARAMETER, size_for
+from ..settings.rules import CAUSAL_SIZES, DENOISER_SIZES, MANY_PASSES, TOKENS_PER_PARAMETER, size_for
 from .advice import sharding_within_nodes, way_to_fit
 from .machines import Machine
 from .step import StateBytes, StepModel
@@ -205,7 +205,8 @@ class RunEstimate:
             )
 
     def _log_fit(self, parameters: int, tokens: float) -> None:
-        suited = f"about {count(tokens / TOKENS_PER_PARAMETER)} parameters (nearest: --model_size {size_for(tokens)})"
+        nearest = size_for(tokens, CAUSAL_SIZES if is_causal(self.model) else DENOISER_SIZES)
+        suited = f"about {count(tokens / TOKENS_PER_PARAMETER)} parameters (nearest: --model_size {nearest})"
         ratio = tokens / parameters
         logger.info("Budget: %.3g tokens a parameter. At %d, it would suit %s.", ratio, TOKENS_PER_PARAMETER, suited)
         if ratio < _FEW_TOKENS:

@@ -16,10 +16,11 @@ from ...loss.computer import KNOWN_MODELS
 from ...loss.cross_entropy import CHUNK_ELEMENTS
 from ...metrics.flops import FlopCounter
 from ...metrics.step_stats import StepTotals
-from ...modeling.facts import LINEAR_CLASSES, bare_model, class_name, config_of, head_matrix, is_causal, output_head
+from ...modeling.facts import bare_model, class_name, config_of, head_matrix, is_causal, output_head
 from ...modeling.quantization import NF4_BYTES, quantization_of
+from ...modeling.roles import Role, weights_of
 from ...training.optim.muon import ROUND_ELEMENTS
-from ...training.optim.optimizers import is_hidden_matrix, looked_up
+from ...training.optim.optimizers import moments_of
 from ..settings.arguments import RecipeArguments
 from ..settings.rules import divisors
 from .machines import Machine
@@ -51,15 +52,14 @@ class StateBytes(NamedTuple):
 
     @classmethod
     def of(cls, model: torch.nn.Module, args: RecipeArguments) -> "StateBytes":
-        tables = looked_up(model)
-        sizes = [(one, 4 * full_shape(one).numel()) for one in model.parameters()]
-        trained = [(one, size) for one, size in sizes if one.requires_grad]
-        moments = sum(size * (1 if is_hidden_matrix(one, tables, args) else 2) for one, size in trained)
-        total = sum(size for _, size in trained)
-        packed = _quantized_bytes(model, args)
-        frozen = (size / 4 * packed.get(one, one.element_size()) for one, size in sizes if not one.requires_grad)
-        width = next((one.element_size() for one in model.parameters() if id(one) in tables), 4) if args.use_peft else 4
-        return cls(round(sum(frozen)), total, moments, sum(size for _, size in sizes) // 4 * width)
+        weights, packed = weights_of(model), _quantized_bytes(model, args)
+        sizes = [(weight.parameter, weight.shape.numel()) for weight in weights]
+        frozen = sum(size * packed.get(one, one.element_size()) for one, size in sizes if not one.requires_grad)
+        trained = sum(4 * size for one, size in sizes if one.requires_grad)
+        moments = sum(4 * weight.shape.numel() * moments_of(weight, args) for weight in weights)
+        widths = (weight.parameter.element_size() for weight in weights if weight.role == Role.EMBEDDING)
+        width = next(widths, 4) if args.use_peft else 4
+        return cls(round(frozen), trained, moments, width * sum(size for _, size in sizes))
 
 
 def _quantized_bytes(model: torch.nn.Module, args: RecipeArguments) -> dict[torch.Tensor, float]:
@@ -77,32 +77,26 @@ class BlockSizes(NamedTuple):
     heads: int
     matrices: int
     weights: int
-    halved: int  # Those of them that are stored in 16 bits or fewer.
-    features: int  # The inputs and outputs of all the matrices that one token passes through.
+    largest: int  # The weights of the largest matrix, or stack of experts, that trains.
+    halved: int  # Those that are stored in 16 bits or fewer.
+    features: float  # The inputs and outputs of all the matrices that one token passes through.
     gated: bool
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> "BlockSizes":
-        config, head = config_of(model), head_matrix(model)
+        config = config_of(model)
         config = config.get_text_config() if hasattr(config, "text_config") and config else config
-        matrices = {
-            f"{name}.{own}".removesuffix(".weight").removesuffix(".base_layer"): weight
-            for name, module in model.named_modules()
-            if type(module).__name__.endswith((*LINEAR_CLASSES, "Experts"))
-            for own, weight in module.named_parameters(recurse=False)
-            if weight is not head and len(full_shape(weight)) >= 2
-        }
-        shapes = {name: full_shape(weight) for name, weight in matrices.items()}
-        without_lora = [shape for name, shape in shapes.items() if ".lora_" not in name]
-        experts = getattr(config, "num_experts_per_tok", 1)
+        matrices = [weight for weight in weights_of(model) if weight.role == Role.MATRIX]
+        without_lora = [weight for weight in matrices if ".lora_" not in weight.name]
         return cls(
             layers=getattr(config, "num_hidden_layers", 1) * (1 + getattr(config, "is_encoder_decoder", False)),
             heads=getattr(config, "num_attention_heads", 1),
-            matrices=len(shapes),
-            weights=sum(shape.numel() for shape in shapes.values()),
-            halved=sum(shapes[name].numel() for name, weight in matrices.items() if weight.element_size() <= 2),
-            features=sum(sum(shape[-2:]) * (experts if len(shape) == 3 else 1) for shape in without_lora),
-            gated=any(name.endswith(_GATES) for name in shapes),
+            matrices=len(matrices),
+            weights=sum(weight.shape.numel() for weight in matrices),
+            largest=max((weight.shape.numel() for weight in matrices if weight.parameter.requires_grad), default=0),
+            halved=sum(weight.shape.numel() for weight in matrices if weight.parameter.element_size() <= 2),
+            features=sum(sum(one.shape[-2:]) * one.shape[:-2].numel() * one.share for one in without_lora),
+            gated=any(weight.name.removesuffix(".weight").endswith(_GATES) for weight in matrices),
         )
 
 
@@ -130,7 +124,7 @@ class StepModel:
         copies = 2.0 * (blocks.weights - blocks.halved) * machine.half
         if topology.weight_shards > 1:
             copies = (2 if machine.half else 4) * (3 * blocks.weights / blocks.layers + 2 * vocabulary * width)
-        workspace = 20 * min(blocks.weights, ROUND_ELEMENTS) * (args.optimizer == "muon")
+        workspace = 20 * min(blocks.weights, max(ROUND_ELEMENTS, blocks.largest)) * (args.optimizer == "muon")
         # DDP's buckets hold the gradients. A GPU needs another copy only while micro-batches accumulate.
         buckets = state.trained * (topology.backend == "ddp" and (accumulation > 1 or not machine.is_gpu))
         lasting = weights + (state.trained + state.optimizer) / topology.optimizer_shards + buckets

@@ -16,6 +16,7 @@ from .arguments import RecipeArguments
 from .hardware import hardware_defaults, parse_gpus
 from .rules import split_batch
 from .stored import settings_to_resume
+from .trained_length import within_trained_length
 from .trust import without_unknown_code
 
 Arguments = TypeVar("Arguments", bound=RecipeArguments)
@@ -38,6 +39,8 @@ class Settings(Generic[Arguments]):
         # From weakest to strongest: the field's default, the model size and the recipe, the hardware, `chosen`.
         # For a new run from fresh weights, the rules later replace the first two: see `planning/by_rule.py`.
         declared, by_recipe = field_defaults(kind), kind.defaults(chosen)
+        if "max_length" not in chosen and checkpoint is None:
+            by_recipe["max_length"] = within_trained_length((declared | by_recipe)["max_length"], chosen)
         by_hardware = hardware_defaults(chosen, (declared | by_recipe | chosen)["max_length"])
         values = by_recipe | by_hardware | chosen
         devices = parse_gpus(values["plan_gpus"])[0] if values.get("plan_gpus") else launched_size()
@@ -64,6 +67,24 @@ class Settings(Generic[Arguments]):
         vars(args).update(values)
         args.lr_scheduler_type = SchedulerType(args.lr_scheduler_type)
         refill_config(args)
+
+    def set_size(self, size: str) -> None:
+        """Give a new run the defaults of another `model_size`, before anything has been made of them."""
+        args, pinned = self.args, self.pinned
+        values = type(args).defaults(self.given | {"model_size": size})
+        names = ("model_size", "vocab_size", "max_length", _MICRO_BATCH)  # The rules give the others.
+        values = {name: values[name] for name in names if name not in pinned}
+        length = values.get("max_length", args.max_length)
+        if "pad_to_multiple_of" not in pinned:
+            values["pad_to_multiple_of"] = hardware_defaults(self.given, length).get("pad_to_multiple_of")
+        self.update(values)
+        if args.global_batch_size:
+            self.update({"global_batch_size": args.global_batch_size})
+
+    @property
+    def has_length(self) -> bool:
+        """Whether the user or the recipe has said how long the run is."""
+        return self.args.max_steps > 0 or bool(self.args.max_tokens) or "num_train_epochs" in self.pinned
 
     @property
     def overrides(self) -> Json:

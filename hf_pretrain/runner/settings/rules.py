@@ -16,7 +16,8 @@ _BATCH_FACTOR, _BATCH_EXPONENT = 0.58, 0.571  # Tokens in a step, by the run's t
 _FEWEST_ROWS = 8
 _TUNED_WIDTH, _TUNED_STEPS = 128, 400
 _STEPS_TO_COPY, _ROWS_TO_COPY = 1500, 24_000  # By then, a BART has learnt to copy from a plain init too.
-_CAUSAL_SIZES = {"tiny": 1.8e6, "small": 1.3e7, "125m": 1.25e8, "350m": 3.5e8, "1b": 1e9, "3b": 3e9}
+CAUSAL_SIZES = {"tiny": 1.8e6, "small": 1.3e7, "125m": 1.25e8, "350m": 3.5e8, "1b": 1e9, "3b": 3e9}  # Parameters.
+DENOISER_SIZES = {"tiny": 1.5e6, "small": 1e7, "base": 1.2e8, "large": 3.8e8}
 BATCH_FLAGS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
@@ -42,8 +43,8 @@ def budget_of(steps: int) -> float:
     return (_BATCH_FACTOR * steps) ** (1 / (1 - _BATCH_EXPONENT))
 
 
-def size_for(tokens: float) -> str:
-    return min(_CAUSAL_SIZES, key=lambda size: abs(math.log(TOKENS_PER_PARAMETER * _CAUSAL_SIZES[size] / tokens)))
+def size_for(tokens: float, sizes: dict[str, float]) -> str:
+    return min(sizes, key=lambda size: abs(math.log(TOKENS_PER_PARAMETER * sizes[size] / tokens)))
 
 
 def init_for(is_bart: bool, steps: int, rows: int) -> str:

@@ -7,12 +7,15 @@ Every rank updates its own momentum. Each matrix then has one owner in the job, 
 3. The rows go back to their ranks (FSDP2: one all-to-all).
 4. The ranks that hold copies of those rows get them too (DDP, or FSDP2 with replicas: one all-gather).
 
+A stack of matrices, such as a layer's experts, has one owner too, and each of its matrices is orthogonalised alone.
+
 This happens in rounds of many matrices, which bounds the memory. The plan depends on shapes alone, so the ranks agree
 on it without talking, and the host never waits for the device.
 """
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +55,7 @@ class Muon(torch.optim.Optimizer):
     are scaled to AdamW's typical size (Liu et al., 2025), so one learning rate serves both.
 
     Args:
-        params: Groups of parameters. Those with `muon=True` hold matrices, and the others get AdamW.
+        params: Groups of parameters. Those with `muon=True` hold matrices, or stacks of them. The others get AdamW.
         defaults: `lr`, `momentum`, `betas`, `eps` and `fused`.
         replicated: Whether all ranks hold the same parameters and gradients, as under DDP. They then share the work,
             and all must call `step`. Parameters that FSDP2 has sharded are shared by their own mesh in any case.
@@ -167,8 +170,8 @@ def plan_rounds(matrices: Sequence[torch.Tensor], ranks: int, elements: int) -> 
 
 def _cost(shape: torch.Size) -> int:
     """Multiplications in one Newton-Schulz iteration."""
-    short, long = sorted(shape)
-    return short * short * (2 * long + short)
+    short, long = sorted(shape[-2:])
+    return math.prod(shape[:-2]) * short * short * (2 * long + short)
 
 
 class _Layout(NamedTuple):
@@ -214,7 +217,7 @@ def _orthogonalise_shards(
     updates: list[torch.Tensor] = []
     for shape, alike in itertools.groupby(range(len(mine)), key=mine.__getitem__):
         batch = torch.cat([piece for index in alike for piece in pieces[index :: len(mine)]])
-        updates += orthogonalise(batch.view(-1, *shape), dtype).flatten(1)
+        updates += orthogonalise(batch.view(-1, *shape[-2:]), dtype).reshape(-1, shape.numel())
 
     split = [update.split(size) for update, size in zip(updates, sizes, strict=True)]
     # On a GPU the updates were computed in bf16, so they travel at half the size with no loss.
@@ -236,7 +239,7 @@ def _apply(
             mesh, placements = parameter.device_mesh, parameter.placements
             update = distribute_tensor(update.view(parameter.shape), mesh, placements, src_data_rank=None).to_local()
         local = _local(parameter)
-        by_size[max(parameter.shape)].append((local, update.to(local.device).view_as(local)))
+        by_size[max(parameter.shape[-2:])].append((local, update.to(local.device).view_as(local)))
     for size, pairs in by_size.items():
         weights, steps = map(list, zip(*pairs, strict=True))
         decay = 1 - group["lr"] * group["weight_decay"]
@@ -246,7 +249,7 @@ def _apply(
 
 def _shard_sizes(shape: torch.Size, ranks: int) -> list[int]:
     """Elements on each rank. FSDP2 cuts rows as `torch.chunk` does, so the last ranks may have few or none."""
-    rows, columns = shape
+    rows, columns = shape[0], math.prod(shape[1:])
     most = (rows + ranks - 1) // ranks
     return [columns * min(max(rows - rank * most, 0), most) for rank in range(ranks)]
 

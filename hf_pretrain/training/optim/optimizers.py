@@ -3,51 +3,68 @@
 import collections
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import cast
 
 import torch
 from transformers import PreTrainedModel, Trainer
 
 from ...checkpointing.identity import has_group_rates, stock_optimizer_name
-from ...compat.deepspeed import full_shape
 from ...errors import InputError
 from ...interfaces import Json
-from ...modeling.facts import output_head, table_roles
+from ...modeling.roles import Role, Weight, weights_of
 from ..arguments import PretrainArguments
+from .earlier_groups import accept_earlier_groups, groups_by_shape
 from .muon import Muon
 
-
-def looked_up(model: torch.nn.Module) -> set[int]:
-    """The ids of the parameters of the embeddings and the output head."""
-    tables: list[torch.nn.Module] = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    if (head := output_head(model)) is not None:
-        tables.append(head)
-    return {id(parameter) for module in tables for parameter in module.parameters()}
+_WITH_OWN_RATE = (Role.EMBEDDING, Role.HEAD, Role.POSITION)
 
 
-def is_hidden_matrix(parameter: torch.Tensor, tables: set[int], args: PretrainArguments) -> bool:
-    """Whether Muon trains it. Embeddings and the output head stay with AdamW."""
-    return args.optimizer == "muon" and parameter.ndim == 2 and id(parameter) not in tables
+def has_muon(weight: Weight, args: PretrainArguments) -> bool:
+    return args.optimizer == "muon" and weight.role == Role.MATRIX
+
+
+def moments_of(weight: Weight, args: PretrainArguments) -> int:
+    """How many tensors of its size the optimizer keeps."""
+    if not weight.parameter.requires_grad:
+        return 0
+    return 1 if has_muon(weight, args) else 2
+
+
+def without_vectors(model: torch.nn.Module, names: list[str]) -> list[str]:
+    """Those of the parameters' `names` that may get weight decay."""
+    named = zip(model.named_parameters(), weights_of(model), strict=True)
+    vectors = {name for (name, _), weight in named if weight.role == Role.VECTOR}
+    return [name for name in names if name not in vectors]
 
 
 def parameter_groups(model: torch.nn.Module, args: PretrainArguments) -> list[Json]:
-    """Vectors (biases and norms) get no weight decay, and neither do tables that have rates of their own."""
-    tables, roles = looked_up(model), table_roles(model) if has_group_rates(args) else {}
+    """Vectors get no weight decay, and neither do tables that have rates of their own."""
     groups = collections.defaultdict(list)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            role = roles.get(id(parameter), "")
-            decayed = len(full_shape(parameter)) >= 2 and not name.endswith("bias") and not role
-            groups[role, decayed, is_hidden_matrix(parameter, tables, args)].append(parameter)
+    for weight in weights_of(model):
+        if weight.parameter.requires_grad:
+            table = weight.role if weight.role in _WITH_OWN_RATE and has_group_rates(args) else ""
+            groups[table, weight.role != Role.VECTOR and not table, has_muon(weight, args)].append(weight.parameter)
     return [
         {"params": parameters, "weight_decay": args.weight_decay * decayed, "muon": hidden}
-        | ({"lr": args.learning_rate * getattr(args, f"{role}_lr_ratio")} if role else {})
-        for (role, decayed, hidden), parameters in sorted(groups.items())
+        | ({"lr": args.learning_rate * getattr(args, f"{table}_lr_ratio")} if table else {})
+        for (table, decayed, hidden), parameters in sorted(groups.items())
     ]
 
 
-def make_optimizer(model: torch.nn.Module, args: PretrainArguments) -> torch.optim.Optimizer:
-    """Muon if `args.optimizer` asks for it. Otherwise the stock optimizer that `args.optim` names."""
+def make_optimizer(
+    model: torch.nn.Module, args: PretrainArguments, checkpoint: Path | None = None
+) -> torch.optim.Optimizer:
+    """Muon if `args.optimizer` asks for it. Otherwise the stock optimizer that `args.optim` names.
+
+    Under DeepSpeed, give it the `checkpoint` that it will load.
+    """
+    optimizer = _new_optimizer(model, args)
+    accept_earlier_groups(optimizer, groups_by_shape(model, args), model, args, checkpoint)
+    return optimizer
+
+
+def _new_optimizer(model: torch.nn.Module, args: PretrainArguments) -> torch.optim.Optimizer:
     if args.optimizer != "muon" and stock_optimizer_name(args) != "adamw":
         kind, options = Trainer.get_optimizer_cls_and_kwargs(args, cast(PreTrainedModel, model))
         if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)) or "optimizer_dict" in options:

@@ -266,3 +266,51 @@ def test_only_zero_3_shards_the_weights():
     assert two.machine.topology.optimizer_shards == three.machine.topology.optimizer_shards == 8
     assert (two.machine.topology.weight_shards, three.machine.topology.weight_shards) == (1, 8)
     assert two.memory(1, 1) > 4 * model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "size"),
+    [
+        ("causal_lm", "--plan_gpus 8xH100 --max_tokens 20B", "1b"),
+        ("causal_lm", "--plan_gpus 8xH100 --plan_tokens 1B", "125m"),  # Three epochs.
+        ("causal_lm", "--plan_gpus 1xT4 --max_tokens 20B", "350m"),
+        ("causal_lm", "--plan_gpus 1xH100", "tiny"),
+        ("mlm", "--plan_gpus 8xH100 --max_tokens 20B", "large"),
+        ("causal_lm", "--plan_gpus 8xH100 --max_tokens 20B --model_size small", "small"),
+        ("causal_lm", "--max_tokens 20B", "small"),
+    ],
+)
+def test_a_gpu_run_takes_the_size_that_its_tokens_suit(recipe, more, size, text, tmp_path, capsys):
+    TOKENIZER.save_pretrained(tmp_path)
+    outputs = []
+    for named in ("", f"--model_size {size}"):
+        given = f"--train_file {text} --tokenizer_name {tmp_path} --output_dir {tmp_path}/out --dry_run {more} {named}"
+        assert run_recipe(recipe, given.split()) == 0
+        outputs.append(re.findall("(?:Model|Batch|Optimizer): .*", capsys.readouterr().out))
+    assert outputs[0] == outputs[1] and len(outputs[0]) == 3
+
+
+@pytest.mark.parametrize(
+    "mixture",
+    [
+        "--train_weights 4 1",
+        "--temperature 5",
+        '--stages {"start":0.5,"weights":[1,0]}',
+        '--stages {"start":3,"weights":[1,0]}',
+    ],
+)
+def test_a_default_length_repeats_no_corpus_over_3_times(mixture, text, tmp_path, capsys):
+    new = write_jsonl(tmp_path / "new.jsonl", distinct_documents(10, seed=1))
+    TOKENIZER.save_pretrained(tmp_path / "tokenizer")
+    more = f"--train_file {new} {text} --tokenizer_name {tmp_path}/tokenizer {mixture}"
+
+    def passes(output):
+        return max(map(float, re.findall(r"makes (\S+) passes", output)))
+
+    planned = plan(capsys, text, tmp_path / "out", more)
+    assert 2.7 < passes(planned) <= 3 and setting(planned, "dropout") == 0
+    if "--train_weights" in mixture:
+        assert passes(plan(capsys, text, tmp_path / "out", f"{more} --num_train_epochs 3")) > 50
+        for stop, status in (("--max_runtime 0.1", 75), ("", 0)):
+            assert run_recipe("causal_lm", words(text, tmp_path / "out", f"{more} {stop}")) == status
+            assert 2.7 < passes(capsys.readouterr().out) <= 3
