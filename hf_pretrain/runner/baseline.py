@@ -18,6 +18,7 @@ from accelerate import cpu_offload
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..checkpointing.carried import choose_stored_head
 from ..checkpointing.metadata import CheckpointMetadata
 from ..checkpointing.pretrained import load_config, load_pretrained
 from ..collators.base import Collator
@@ -121,6 +122,7 @@ def _measure(
 def _published(builder: ModelBuilder) -> PreTrainedModel:
     args, name = builder.args, str(builder.args.model_name_or_path)
     config, options = load_config(name, args.trust_remote_code), builder.options() | {"dtype": builder.compute_dtype}
+    choose_stored_head(config, name)
     with without_zero3_init(), patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         return load_pretrained(builder.loader(config), name, config, options).model
 

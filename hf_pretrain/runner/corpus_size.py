@@ -23,8 +23,11 @@ _TOKENIZED_CHARS = 200_000
 _LEARNT_BYTES, _LONG_PASS_BYTES = 1 << 25, 1 << 30
 
 
-def estimate_tokens(source: Source, vocabulary: Vocabulary) -> int | None:
-    """None for a dataset of unknown length. A prepared copy is not consulted: the cache must not change a run."""
+def estimate_tokens(source: Source, vocabulary: Vocabulary | None) -> int | None:
+    """None for a dataset of unknown length. A prepared copy is not consulted: the cache must not change a run.
+
+    With no `vocabulary` yet, a token counts as 4 bytes of text.
+    """
     if isinstance(source, TokenFiles):
         size, largest = sum(source.sizes.values()), max(source.sizes, key=source.sizes.__getitem__, default=None)
         if largest is None or (size <= SCANNED_BYTES and not source.is_remote):
@@ -37,11 +40,12 @@ def estimate_tokens(source: Source, vocabulary: Vocabulary) -> int | None:
         texts = [document for document in documents if isinstance(document, str)]
         characters = sum(map(len, texts))
         passages = sample_passages(texts, _TOKENIZED_CHARS)
-        rate = len(vocabulary.encode(passages)[0]) / max(sum(map(len, passages)), 1)
+        count = len("".join(passages).encode()) / 4 if vocabulary is None else len(vocabulary.encode(passages)[0])
+        rate = count / max(sum(map(len, passages)), 1)
         tokens = rate * characters + len(texts) + sum(map(len, documents)) - characters
         write_json(path, share and round(tokens / share))
 
-    return read_json(cached(f"sizes/{digest(sample._fingerprint, vocabulary.fingerprint())}", build))
+    return read_json(cached(f"sizes/{digest(sample._fingerprint, vocabulary and vocabulary.fingerprint())}", build))
 
 
 class TextSample(NamedInput):

@@ -13,9 +13,9 @@ from ..interfaces import tokenizer_of
 from ..metrics.curves import corpus_names, draw
 from ..metrics.history import read_history
 from ..metrics.results import as_columns, regressions, results_before, results_table, tasks_table
-from ..modeling.lora import has_adapter, merged_copy
+from ..modeling.lora import ADAPTER_WEIGHTS, has_adapter, merged_copy
 from ..modeling.tensors import full_state_dict
-from ..storage import explain_write_errors
+from ..storage import explain_write_errors, remove
 from ..text.display import Lines
 from ..training.run import TrainingRun
 from ..training.stopping import STOP_REQUESTS, Stopped
@@ -60,14 +60,21 @@ def save_final_model(run: TrainingRun, save_plain: Callable[[], None], start: St
         if not has_adapter(run.model):
             save_plain()
         else:
-            save_weights(run.model, folder / "adapter", run.layout)
-            save_tokenizer(folder / "adapter")
-            on_main(guarded(lambda: add_version_4_keys(folder / "adapter")))
+            keeps_adapter = not start or on_main(start.has_published_config)
+            adapter = folder / ("adapter" if keeps_adapter else ".adapter-to-merge")
+            save_weights(run.model, adapter, run.layout)
+            save_tokenizer(adapter)
+            on_main(guarded(lambda: add_version_4_keys(adapter)))
             if start and on_main(start.merges_from_disk):
-                on_main(guarded(lambda: start.merged(folder / "adapter").save_pretrained(folder)))
+                on_main(guarded(lambda: start.merged(adapter).save_pretrained(folder)))
             else:
                 weights = full_state_dict(run.model, deepspeed=run.topology.is_deepspeed)
                 on_main(guarded(lambda: merged_copy(run.model, weights).save_pretrained(folder)))
+            if not keeps_adapter:
+                on_main(guarded(lambda: remove(adapter)))
+                on_main(
+                    guarded(lambda: (folder / "adapter" / ADAPTER_WEIGHTS).unlink(missing_ok=True))
+                )  # An older one.
         save_tokenizer(folder)
         if start:
             on_main(guarded(lambda: start.carry_into(folder)))

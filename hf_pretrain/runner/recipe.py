@@ -61,7 +61,9 @@ from .model import ModelBuilder
 from .origin import checked_origin, stands_in
 from .planning.by_rule import fitted_batch, settings_by_rule
 from .planning.dry_run import log_dry_run
+from .planning.length import limit_repeats
 from .planning.machines import machine_for
+from .planning.size import choose_size
 from .settings.flags import parse_flags
 from .settings.hardware import set_threads
 from .settings.resolve import Arguments, Settings
@@ -174,7 +176,12 @@ class Recipe(Generic[Arguments]):
     def load_tokenizer(
         self, kind: Kind = "auto", sentinels: bool = False, causal: bool = False
     ) -> PreTrainedTokenizerBase:
-        """The named tokenizer, or the model's. If there is none, it trains one on the text, as the arguments say."""
+        """The named tokenizer, or the model's. If there is none, it trains one on the text, as the arguments say.
+
+        On GPUs it first chooses the `model_size`, if none is given. So read `args.max_length` after this.
+        """
+        if self._checkpoint is None:
+            choose_size(self._settings, self._data.whole_sources.values(), causal)
         sources, special_tokens = list(self._data.sources.values()), T5_TOKENS if sentinels else ()
         return choose_tokenizer(self.args, sources, self._checkpoint, kind, special_tokens, causal)
 
@@ -271,8 +278,10 @@ class Recipe(Generic[Arguments]):
             self._settings.update(batch)
         self._metadata = dataclasses.replace(self._metadata, fitted_micro_batch=bool(batch))
         if self.args.dry_run:
-            log_dry_run(model, collator, train, self._data, self._checkpoint)
+            log_dry_run(model, collator, train, self._data, self._settings, self._checkpoint)
             raise SystemExit(0)
+        if self._checkpoint is None:
+            limit_repeats(self._settings, train)
         self._initialize_bias(collator, train)
         if self._start is not None and self._held_out is not None:
             baseline = self._start.baseline(self._metadata, collator, self._held_out, self._tasks)

@@ -18,20 +18,20 @@ from ..distributed.collectives import on_main, rank
 from ..errors import InputError
 from ..interfaces import Json
 from ..modeling.lora import has_adapter
+from ..modeling.roles import weights_of
 from ..ownership import Stamp
 from ..remote.uploads import UploadQueue
 from .arguments import PretrainArguments
 from .folder import RunFolder
-from .optim.optimizers import is_hidden_matrix, looked_up
+from .optim.optimizers import moments_of
 
 logger = logging.getLogger(__name__)
 
 
 def copy_bytes(model: torch.nn.Module, args: PretrainArguments) -> int:
     """What a background save holds in host memory, over all ranks: the weights that are saved, and their moments."""
-    tables, frozen = looked_up(model), int(not has_adapter(model))
-    copies = (3 - is_hidden_matrix(one, tables, args) if one.requires_grad else frozen for one in model.parameters())
-    return sum(4 * one.numel() * count for one, count in zip(model.parameters(), copies, strict=True))
+    saved = [weight for weight in weights_of(model) if weight.parameter.requires_grad or not has_adapter(model)]
+    return sum(4 * weight.parameter.numel() * (1 + moments_of(weight, args)) for weight in saved)
 
 
 class Saves:

@@ -40,7 +40,8 @@ from .arguments import PretrainArguments, copy_arguments, restore_given, set_der
 from .checks.unused_parameters import has_unused_parameters
 from .folder import RunFolder
 from .loader import train_loader
-from .optim.optimizers import OptimizerSettings, make_optimizer
+from .optim.earlier_groups import accept_earlier_groups, groups_by_name
+from .optim.optimizers import OptimizerSettings, make_optimizer, without_vectors
 from .optim.schedule import Schedule
 from .run import TrainingRun
 from .step_callbacks import EndStepCallback, StartCallback, StopCallback
@@ -262,9 +263,19 @@ class PretrainTrainer(ExtensibleTrainer):
             self.run.saves.manager.wait()
 
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
-        if self.optimizer is None and (self.args.optimizer == "muon" or has_group_rates(self.args)):
-            self.optimizer = make_optimizer(self.run.model, self.args)
-        return super().create_optimizer(model)
+        if self.optimizer is not None:
+            return super().create_optimizer(model)
+        args, own, checkpoint = self.args, self.run.model, self.run.checkpoint and self.run.checkpoint.path
+        if args.optimizer == "muon" or has_group_rates(args):
+            self.optimizer = make_optimizer(own, args, checkpoint)
+            return super().create_optimizer(model)
+        optimizer = super().create_optimizer(model)
+        earlier = groups_by_name(own, super().get_decay_parameter_names(own))
+        accept_earlier_groups(optimizer, earlier, own, args, checkpoint)
+        return optimizer
+
+    def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
+        return without_vectors(model, super().get_decay_parameter_names(model))
 
     def create_scheduler(
         self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
