@@ -169,7 +169,7 @@ def _add_text_flags(parser: argparse.ArgumentParser, inputs: str) -> None:
         help="The text. a.b is nested; several are joined.",
     )
     add("--encoding", help="The files' encoding. By default detected for each file.")
-    add("--document_unit", choices=get_args(DocumentUnit), default="line", help="What one document of a .txt file is.")
+    add("--document_unit", choices=get_args(DocumentUnit), default="auto", help="What one document of a .txt file is.")
     add("--document_separator", nargs="+", metavar="MARK", help="Marks, such as </s>, at which documents end.")
     add("--file_format", choices=get_args(FileFormat), default="auto", help="Read every file in this format.")
     add("--delimiter", help="The delimiter of CSV files. By default detected from the header.")

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import resource
 
 import numpy as np
@@ -18,6 +19,8 @@ from hf_pretrain.text.reading.records import ReadOptions
 
 from ..launching import flags, run_recipe
 from ..parts import distinct_documents, make_tokenizer, write_jsonl
+from ..text.reading.test_documents import zstd
+from .streaming.test_sources import prepared, streamed, text_source
 
 TOKENIZER = make_tokenizer("wordpiece")
 
@@ -95,13 +98,57 @@ def test_a_parquet_file_that_unpacks_beyond_all_reason_is_refused_unread(tmp_pat
         list(Documents(tmp_path))
 
 
-def test_a_long_text_that_a_dictionary_repeats_is_not_multiplied_in_memory(tmp_path):
-    column = pa.DictionaryArray.from_arrays([0] * 2000, ["a" * 500_000])
-    pyarrow.parquet.write_table(
-        pa.table({"text": column}), tmp_path / "a.parquet", compression="zstd", store_schema=False
-    )
-    before, documents = pa.total_allocated_bytes(), iter(Documents(tmp_path))
-    assert len(next(documents)) == 500_000 and pa.total_allocated_bytes() - before < 20e6
+def repeated(text, rows):
+    return pa.table({"text": pa.DictionaryArray.from_arrays([0] * rows, [text])})
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        (repeated("a b " * 250_000, 20_000), {}),
+        (repeated("a b " * 250_000, 2000), {"row_group_size": 10}),
+        (repeated(random.Random(0).randbytes(2_000_000).hex(), 20_000), {}),  # It does not pack at all.
+    ],
+    ids=range(3),
+)
+def test_a_text_that_a_dictionary_repeats_without_end_is_refused_before_any_is_used(table, options, tmp_path):
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", compression="zstd", store_schema=False, **options)
+    with pytest.raises(hp.InputError, match="a.parquet has .* bytes that unpack to"):
+        next(iter(Documents(tmp_path)))
+
+
+BOMBS = {
+    "rows.parquet": (None, "empty"),
+    "lines.txt.zst": (b"\n" * 1_000_000, "empty"),
+    "block.md.zst": (b"a\n" + b"\n" * 1_000_000, "empty"),
+    "rows.jsonl.zst": (b'{"text": ""}\n' * 100_000, "empty"),
+    "text.txt.zst": ((b"a b " * 100 + b"\n") * 5000, "repeats the same text"),
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_few_bytes_that_unpack_without_end_are_refused_prepared_or_streamed(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.text.reading.records._MOST_EMPTY", 1000)
+    monkeypatch.setattr("hf_pretrain.text.reading.documents.MAX_DOCUMENT_CHARS", 1000)
+    content, message = BOMBS[name]
+    if content is None:
+        pyarrow.parquet.write_table(repeated("", 100_000), tmp_path / name)
+    else:
+        (tmp_path / name).write_bytes(zstd(content))
+    for read in (lambda path: prepared(path, tmp_path / "corpus"), lambda path: streamed(text_source(path))):
+        with pytest.raises(hp.InputError, match=f"{name}.*{message}"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize("more", ["", "--streaming"])
+def test_many_empty_files_get_one_warning_in_a_run(more, tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    write_jsonl(folder / "a.jsonl", distinct_documents(60))
+    for number in range(200):
+        (folder / f"{number}.txt").touch()
+    (folder / "b.csv").write_text("id,text\n")
+    assert run_recipe("causal_lm", flags(folder, tmp_path / "run", f"--max_steps 1 {more}")) == 0
+    assert (tmp_path / "run/train.log").read_text().count("holds no text") == 1
 
 
 def test_many_files_of_one_stem_are_numbered():

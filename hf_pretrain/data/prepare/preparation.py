@@ -64,7 +64,7 @@ def prepare(
     text_column: str | Sequence[str] = "text",
     *,
     encoding: str | None = None,
-    document_unit: DocumentUnit = "line",
+    document_unit: DocumentUnit = "auto",
     delimiter: str | None = None,
     quoting: Quoting = "auto",
     skip_broken: bool = False,
@@ -88,6 +88,7 @@ def prepare(
         text_column: The field that holds the text or the token ids. "a.b" is a nested one, and several are joined.
         encoding: By default detected for each file.
         document_unit: What makes one document in a `.txt` file: a line, a block between blank lines, or the file.
+            By default the start of each file decides.
         delimiter: The delimiter of CSV files. By default detected from the header.
         quoting: Whether quotes in CSV files enclose cells ("excel") or are plain text ("none").
         skip_broken: Count and leave out records that cannot be read, instead of stopping at the first.
@@ -123,6 +124,7 @@ class Preparation:
         self.documents, self.tokenizer, self.part, self.deduplicate = documents, tokenizer, part, deduplicate
         self.encode = BatchEncoder(tokenizer)
         self.vocabulary = self.encode.vocabulary
+        documents.end_documents_at(tokenizer.eos_token or tokenizer.sep_token)
         self.reading = Reading(documents, part if part and not is_divided else (0, 1))
         self._settings = ["deduplicate"] if deduplicate else []
         self.signature = digest(documents.signature(), self.vocabulary.fingerprint(), *self._settings)
@@ -136,6 +138,7 @@ class Preparation:
             manifest = self._write_here(output_dir, num_workers or available_cores(), overwrite, verify)
         else:
             manifest = self._upload(output_dir, num_workers or available_cores(), overwrite)
+        self.documents.warn_about_guesses(self.documents.files[:3])  # A corpus that was there has not been read.
         warn_about_lost_text(manifest)
         if "report" in manifest:
             warn_of(self.documents, manifest["report"], self._folder_in(output_dir))
@@ -279,7 +282,7 @@ class Preparation:
 
     def _job(self, fingerprint: str) -> str:
         """A hash that all parts of one corpus share. It is stored, so it must never change."""
-        options = ", ".join(f"{name}={value!r}" for name, value in self.documents.options.as_key().items())
+        options = ", ".join(f"{name}={value!r}" for name, value in self.documents.options_key().items())
         shared = [] if self.reading.by_files else ["by chunks"]
         return digest(self.documents.names, f"ReadOptions({options})", fingerprint, *self._settings, *shared)
 

@@ -11,6 +11,7 @@ from .columns import Column
 from .compression import is_compressed
 from .encodings import detect_encoding
 from .json_files import column_of_lines, holds_lines
+from .layout import Unit
 from .records import ReadOptions
 from .tables import row_groups
 
@@ -27,6 +28,7 @@ class File(NamedTuple):
     span: tuple[int, int] | None = None
     encoding: str | None = None
     column: Column | None = None
+    unit: Unit = "line"  # Of plain text.
 
 
 ChunkPart: TypeAlias = File | AnyPath | Iterable[object]
@@ -75,7 +77,7 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
         return [Chunk([file._replace(span=span)], size // count) for span in edges] or whole
     if not may_have_lines(file, options):
         return whole
-    file = file._replace(encoding=options.encoding or detect_encoding(file.path))
+    file = file._replace(encoding=file.encoding or options.encoding or detect_encoding(file.path))
     if (by_lines := as_lines(file, options)) is None:
         return [Chunk([file], size)]
     spans = itertools.pairwise([*range(0, size, CHUNK_BYTES), size])
@@ -83,7 +85,7 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
 
 
 def may_have_lines(file: File, options: ReadOptions) -> bool:
-    by_line = options.document_unit == "line" and not options.document_separator
+    by_line = file.unit == "line" and not options.document_separator
     return file.format in ("jsonl", "json") or (file.format == "text" and by_line)
 
 

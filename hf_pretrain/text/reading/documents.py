@@ -22,13 +22,25 @@ from .chunks import Chunk, ChunkPart, File, chunks_of
 from .columns import mapping_records
 from .compression import READ_ERRORS
 from .dumps import wet_records, wikiextractor_records
-from .encodings import detect_encoding, open_text
+from .encodings import detect_encoding, encoding_hint, open_text
 from .files import Selection, find_text_files, once_each
 from .formats import detect_format, format_of, has_dump_name, is_wikiextractor
 from .hub_datasets import DatasetFlags, HubDataset
 from .json_files import json_lines, json_records
-from .plain import plain_records, separator_pattern, why_lines_are_not_documents
-from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, NamedInput, ReadOptions, Record, lines
+from .layout import DESCRIPTIONS, choose_unit, is_end_mark
+from .plain import plain_records, separator_pattern
+from .records import (
+    MAX_DOCUMENT_CHARS,
+    MOST_PACKED,
+    TOO_LONG,
+    BrokenRecord,
+    MostlyEmpty,
+    NamedInput,
+    ReadOptions,
+    Record,
+    check_empty,
+    lines,
+)
 from .tables import arrow_records, csv_records
 
 logger = logging.getLogger(__name__)
@@ -69,7 +81,11 @@ class Documents(NamedInput):
             raise InputError("No input was given. Name a file, a folder, a glob or a dataset.")
         self.skipped: collections.Counter[str] = collections.Counter()
         self._formats: dict[AnyPath, tuple[str, str]] = {}
+        self._plain: dict[AnyPath, File] = {}
+        self._end_token: str | None = None
         self._has_warned = False
+        self._warns_of_empty: int | None = os.getpid()  # The process that may, so that no worker repeats it.
+        self._warn_of_empty([path for path in self.files if path.is_file() and not path.stat().st_size])
 
     @classmethod
     def from_flags(cls, inputs: Sequence[str], flags: DatasetFlags) -> "Documents":
@@ -90,9 +106,27 @@ class Documents(NamedInput):
     def __str__(self) -> str:
         return ", ".join(map(_name, self._as_named[:3])) + ", ..." * (len(self._as_named) > 3)
 
+    def end_documents_at(self, token: str | None) -> None:
+        """Name the tokenizer's end token. The well-known ones end documents even without this."""
+        unusual = None if token is None or is_end_mark(token, None) else token
+        if unusual != self._end_token:
+            self._end_token = unusual
+            self._plain.clear()
+
+    def options_key(self) -> dict[str, object]:
+        """The options for a signature. Where "auto" chooses lines throughout, a corpus that was read by lines fits."""
+        key = self.options.as_key()
+        if self.options.document_unit != "auto":
+            return key
+        plain = [path for path in self.files if self._may_be_plain(path)]
+        is_costly = self.options.max_documents and any(isinstance(path, RemotePath) for path in plain)
+        if not is_costly and all(self.file(path).unit == "line" for path in plain):
+            return key | {"document_unit": "line"}
+        return key | {"end_token": self._end_token}
+
     def signature(self) -> list[object]:
         """A cache key, which changes whenever the texts may have changed."""
-        key: list[object] = [[_signature(source) for source in self.sources], self.options.as_key()]
+        key: list[object] = [[_signature(source) for source in self.sources], self.options_key()]
         # These are part of the key only where they apply, so that other stored corpora keep theirs.
         local = {path: self._format(path) for path in self.files if isinstance(path, Path)}
         corrected = [kind for assumed, kind in local.values() if kind != assumed]
@@ -123,7 +157,27 @@ class Documents(NamedInput):
         return itertools.islice(documents, self.options.max_documents)
 
     def file(self, path: AnyPath) -> File:
-        return File(path, self._format(path)[1])
+        """With all that is decided for each file. Only its own start is read for that."""
+        if (kind := self._format(path)[1]) != "text":
+            return File(path, kind)
+        if path not in self._plain:
+            with explain_read_errors(path):
+                self._plain[path] = self._plain_file(path)
+        return self._plain[path]
+
+    def _plain_file(self, path: AnyPath) -> File:
+        options = self.options
+        file = File(path, "text", encoding=options.encoding or detect_encoding(path))
+        if options.document_unit != "auto":
+            return file._replace(unit=options.document_unit)
+        if options.separators:
+            return file
+        with open_text(path, file.encoding) as text:
+            return file._replace(unit=choose_unit(path, text, self._end_token))
+
+    def _may_be_plain(self, path: AnyPath) -> bool:
+        kind = self.options.file_format
+        return (format_of(path) if kind == "auto" else kind) in ("text", None)
 
     @property
     def _as_named(self) -> list[_PathOrRows]:
@@ -154,23 +208,27 @@ class Documents(NamedInput):
             path, kind = guessed[0]
             more = f" (and {len(guessed) - 1} more files by their content)" * (len(guessed) > 1)
             logger.warning("Reading %s as %s%s. If that is wrong, pass --file_format.", path, kind, more)
-        plain = [path for path, kind in kinds.items() if kind == "text"]
-        for path in plain[:3] if options.document_unit == "line" and not options.separators else []:
-            with explain_read_errors(path), open_text(path, options.encoding or detect_encoding(path, False)) as file:
-                reason = why_lines_are_not_documents(file.read(1 << 14))
-            if reason:
-                advice = "Pass --document_unit block (separated by blank lines) or file, if lines belong together."
-                logger.warning("%s %s, and each line is read as a document. %s", path, reason, advice)
-                return
+        plain = [self.file(path) for path, kind in kinds.items() if kind == "text"]
+        if plain and options.document_unit == "auto" and not options.separators:
+            logger.info("Reading %s. --document_unit chooses otherwise.", _describe_units(plain))
+
+    def _warn_of_empty(self, names: Sequence[object]) -> None:
+        if names and len(self.sources) > 1 and self._warns_of_empty == os.getpid():
+            self._warns_of_empty = None
+            more = f", and neither do {len(names) - 1:,} more file(s)" if len(names) > 1 else ""
+            logger.warning("%s holds no text%s. If it should, export it again.", names[0], more)
 
     def _documents(self, source: ChunkPart, skipped: collections.Counter[str]) -> Iterator[Document]:
         source = self.file(source) if isinstance(source, AnyPath) else source
         unescapes = isinstance(source, File) and is_wikiextractor(source.path, source.format)
         name = source.path if isinstance(source, File) else _name(source)
         marks = separator_pattern(self.options.separators) if self.options.separators else None
-        found = isinstance(source, File) and source.span is not None
+        most = (
+            max(MAX_DOCUMENT_CHARS, MOST_PACKED * source.path.stat().st_size) if isinstance(source, File) else math.inf
+        )
+        size = empty = 0
         with explain_read_errors(name):
-            for number, value in self._records(source):
+            for count, (number, value) in enumerate(self._records(source), 1):
                 document = _checked(unescape(value) if unescapes and isinstance(value, str) else value)
                 if isinstance(document, BrokenRecord):
                     if not self.options.skip_broken:
@@ -181,14 +239,19 @@ class Documents(NamedInput):
                     skipped["broken"] += 1
                 elif not len(document):
                     skipped["empty"] += 1
+                    empty += 1
+                    check_empty(empty, count)
+                elif (size := size + len(document)) > most:
+                    raise InputError(
+                        f"{name} unpacks to over {MOST_PACKED:,} times its size, so it repeats the same text. Check "
+                        "how it was made. To train on it all the same, unpack it."
+                    )
                 elif marks and isinstance(document, str) and marks.search(document):
-                    found = True
                     yield from (part.strip("\n ") for part in marks.split(document) if part.strip())
                 else:
-                    found = True
                     yield document
-        if not found and len(self.sources) > 1:
-            logger.warning("%s holds no text. If it should, export it again.", name)
+        if not size and not (isinstance(source, File) and source.span):
+            self._warn_of_empty([name])
 
     def _records(self, source: File | Iterable[object]) -> Iterator[Record]:
         options = self.options
@@ -207,7 +270,7 @@ class Documents(NamedInput):
         else:
             with open_text(path, encoding, span) as file:
                 if kind == "text":
-                    yield from plain_records(file, options)
+                    yield from plain_records(file, options, source.unit, self._end_token)
                 elif kind == "wikiextractor":
                     yield from wikiextractor_records(file)
                 else:
@@ -218,6 +281,8 @@ class Documents(NamedInput):
 def explain_read_errors(name: object) -> Iterator[None]:
     try:
         yield
+    except MostlyEmpty as error:
+        raise InputError(f"Cannot read {name}: {error}. Remove those, and check --text_column.") from None
     except READ_ERRORS as error:
         advice = "Check that the whole file is there and is readable."
         if "ictionary" in str(error):
@@ -225,6 +290,16 @@ def explain_read_errors(name: object) -> Iterator[None]:
         elif "Not a gzipped" in str(error):
             advice = "Other bytes follow the packed data: unpack it with `gunzip`."
         raise InputError(f"Cannot read {name}: {error}. {advice}") from error
+
+
+def _describe_units(files: Sequence[File]) -> str:
+    by_unit = collections.defaultdict(list)
+    for file in files:
+        by_unit[file.unit].append(file.path)
+    return "; ".join(
+        f"{first}{f' and {len(rest):,} more' if rest else ''} with {DESCRIPTIONS[unit]}"
+        for unit, (first, *rest) in by_unit.items()
+    )
 
 
 def _place(source: ChunkPart, number: int) -> str:
@@ -247,10 +322,10 @@ def _checked(value: object) -> Document | BrokenRecord:
     if len(value) > MAX_DOCUMENT_CHARS:
         return BrokenRecord(TOO_LONG)
     if "\0" in value:
-        return BrokenRecord("it holds NUL bytes, so it is binary or in another encoding (see --encoding)")
+        return BrokenRecord(f"it holds NUL bytes, so it is binary{encoding_hint(value)}")
     if not value.isascii() and (found := _SURROGATE.search(value)):
         if "\udc80" <= found[0] <= "\udcff":
-            return BrokenRecord("it holds bytes that are not text in the file's encoding (see --encoding)")
+            return BrokenRecord(f"it holds bytes that are not text{encoding_hint(value)}")
         return BrokenRecord(f"it holds {found[0]!a}, half of a surrogate pair, as when an emoji is cut in two")
     if "\r" in value:
         value = value.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,8 +1,9 @@
-"""Open a text file in its encoding, which `charset_normalizer` detects."""
+"""Open a text file in its encoding, where `charset_normalizer` can tell that for sure."""
 
 import codecs
 import io
-import logging
+import json
+import re
 
 import charset_normalizer
 
@@ -10,15 +11,17 @@ from ...errors import InputError
 from ...remote.paths import AnyPath
 from .compression import open_bytes, open_lines
 
-logger = logging.getLogger(__name__)
-
 # Bytes that do not decode become this lone surrogate, so that the reader can report their line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 # Korean and Japanese bytes are valid GB18030 too, so those encodings must be candidates.
-_SUPPORTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252", "euc_kr", "cp932"]
-_BLOCK, _SEARCHED_BLOCKS = 1 << 17, 128
+_CANDIDATES = ["utf_16_le", "utf_16_be", "gb18030", "cp950", "cp932", "euc_jp", "euc_kr", "cp1252"]
+# What Polish, Turkish, Russian or Chinese becomes in Windows-1252, in which almost any bytes decode.
+_NOT_WESTERN = re.compile("[³¹ðþýøõšž]|[¡-ÿ]{3}|[¢-ª¬-º¼-¾][¡-ÿ]")
+_CLEAR_LEAD = 0.02
+_HEAD = 1 << 18
+_INSIDE_CHARACTERS = bytes(range(0x30, 0x100))
 
 
 def open_text(path: AnyPath, encoding: str | None, span: tuple[int, int] | None = None) -> io.TextIOWrapper:
@@ -30,30 +33,41 @@ def open_text(path: AnyPath, encoding: str | None, span: tuple[int, int] | None 
         raise InputError(f"--encoding {encoding} is not known. Try utf-8, utf-16, gb18030, big5 or cp1252.") from None
 
 
-def detect_encoding(path: AnyPath, warn: bool = True) -> str:
-    """No match means UTF-8, and the reader then reports the lines that do not decode."""
-    match = charset_normalizer.from_bytes(_sample(path), cp_isolation=_SUPPORTED, preemptive_behaviour=False).best()
-    encoding = match.encoding if match else "utf_8"
-    if warn and encoding != "utf_8":
-        logger.warning("Reading %s as %s. If that is wrong, pass --encoding (Big5 is cp950).", path, encoding)
-    return encoding
+def detect_encoding(path: AnyPath) -> str:
+    """UTF-8 unless the file's start is surely something else. The reader refuses a line that does not decode."""
+    with open_bytes(path) as file:
+        head = file.read(_HEAD)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return json.detect_encoding(head)
+    if b"\0" not in head:
+        if _is_mostly_utf8(head):  # The library would take it for a code page because of one stray byte.
+            return "utf_8"
+        head = head.rstrip(_INSIDE_CHARACTERS) if len(head) == _HEAD else head
+    matches = charset_normalizer.from_bytes(head, 1, len(head), cp_isolation=_CANDIDATES, preemptive_behaviour=False)
+    return matches[0].encoding if _is_sure(matches) else "utf_8"
+
+
+def has_bad_bytes(text: str) -> bool:
+    return _UNDECODABLE in text or "\0" in text
 
 
 def encoding_hint(text: str) -> str:
     """What to add to a message about `text`, if a wrong encoding may be the cause."""
-    return " (some of its bytes are not text: see --encoding)" if _UNDECODABLE in text or "\0" in text else ""
+    if not has_bad_bytes(text):
+        return ""
+    return " (if it is in another encoding, give --encoding: gb18030 for GBK, cp950 for Big5, cp1252, utf-16 and so on)"
 
 
-def _sample(path: AnyPath) -> bytes:
-    """Whole lines from the first block that is not ASCII. Empty if that is UTF-8, or the first 16 MB have none."""
-    utf8 = codecs.getincrementaldecoder("utf-8")("hf_pretrain.mark")
-    with open_bytes(path) as file:
-        for _ in range(_SEARCHED_BLOCKS):
-            block = file.read(_BLOCK) + file.readline(_BLOCK)
-            if b"\0" in block:  # In UTF-16 and UTF-32, a newline byte is only part of a character.
-                return block[: len(block) // 4 * 4]
-            if _UNDECODABLE in utf8.decode(block):  # The library reads a few short chunks, which must not be ASCII.
-                return b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
-            if not block.isascii():
-                break
-    return b""
+def _is_mostly_utf8(head: bytes) -> bool:
+    text = head.decode(errors="hf_pretrain.mark")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return text.count(_UNDECODABLE) <= beyond_ascii / 2
+
+
+def _is_sure(matches: charset_normalizer.CharsetMatches) -> bool:
+    if not matches:
+        return False
+    best, *others = matches
+    if best.encoding == "cp1252" and _NOT_WESTERN.search(str(best)):
+        return False
+    return all(other.chaos > best.chaos + _CLEAR_LEAD or other.coherence < best.coherence for other in others)

@@ -14,6 +14,7 @@ from ...storage import PathLike, cached, digest, read_json, write_json
 from .compression import READ_ERRORS, open_bytes
 from .formats import FORMATS, format_of, has_dump_name, refuse_loader_shard, unpacked
 from .records import ReadOptions
+from .splits import splits_of
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,6 @@ _RUN_FILES = re.compile(
     r"(settings|status|config|evaluation|\w+_(config|results|state)|tokenizer)\.json|metrics\.jsonl|vocab\.txt|"
     r"train\.log|loss\.png|training_args\.bin|.*\.safetensors|wandb|adapter"
 )
-_SPLIT = re.compile(r"(?<![^\W\d_])(train|val|valid|validation|dev|eval|test)(?:ing|set)?(?![^\W\d_])", re.IGNORECASE)
 
 
 class Selection(NamedTuple):
@@ -86,7 +86,7 @@ def select(name: PathLike | AnyPath, files: list[AnyPath], selection: Selection)
     """Of the `files` that a folder or a glob stands for, those of the wanted split that are not validation data."""
     if len(files) < 2:
         return files
-    splits = list(map(_split_of, relative_names(files)))
+    splits = splits_of(relative_names(files))
     if selection.split in splits and len(found := set(splits) - {None}) > 1:
         kept = [(split or "train") == selection.split for split in splits]
         others = (path for path, keep in zip(files, kept, strict=True) if not keep)
@@ -117,12 +117,6 @@ def relative_names(files: list[AnyPath]) -> list[str]:
     names = [os.path.abspath(path) if isinstance(path, Path) else f"/{path.path}" for path in files]
     root = os.path.commonpath([os.path.dirname(name) for name in names])
     return [os.path.relpath(name, root) for name in names]
-
-
-def _split_of(relative: str) -> str | None:
-    found = _SPLIT.search(relative)
-    word = found and found[1].lower()
-    return word if word in (None, "train", "test") else "validation"
 
 
 def once_each(files: Iterable[AnyPath]) -> list[AnyPath]:

@@ -2,30 +2,58 @@
 
 import itertools
 import re
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
+from .encodings import has_bad_bytes
+from .layout import Unit, is_end_mark
 from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
 
 _Line = tuple[int, str | BrokenRecord]
-_SENTENCE_END = re.compile(r"(?:[。！？]|[.!?](?=\W*(?:\s|$)))[\W_]*")
-_FEWEST_LINES = 12
+_PART_CHARS = 1 << 22  # More than War and Peace.
 
 
-def plain_records(file: IO[str], options: ReadOptions) -> Iterator[Record]:
-    if options.separators and options.document_unit != "block":
+def plain_records(file: IO[str], options: ReadOptions, unit: Unit, end_token: str | None) -> Iterator[Record]:
+    """`unit` is the one in the `options`, or what "auto" has chosen. Only then do end tokens count."""
+    is_chosen = options.document_unit == "auto"
+    if options.separators and unit != "block":
         yield from _between_marks(lines(file), separator_pattern(options.separators))
-    elif options.document_unit == "file":
+    elif unit == "line":
+        for number, line in lines(file):
+            if isinstance(line, BrokenRecord):
+                yield number, line
+            elif not (is_chosen and is_end_mark(line, end_token)):
+                yield number, line.rstrip(" \t\n")
+    elif is_chosen:
+        yield from _running_text(lines(file), unit, end_token)
+    elif unit == "file":
         text = file.read(MAX_DOCUMENT_CHARS + 1)
         yield 1, BrokenRecord(TOO_LONG) if len(text) > MAX_DOCUMENT_CHARS else text.removeprefix("\ufeff").strip("\n")
-    elif options.document_unit == "line":
-        for number, line in lines(file):
-            yield number, line if isinstance(line, BrokenRecord) else line.rstrip(" \t\n")
     else:
         for blank, block in itertools.groupby(lines(file), lambda item: not str(item[1]).strip()):
             if not blank:
                 yield join_lines(block)
+
+
+def _running_text(numbered: Iterator[_Line], unit: Unit, end_token: str | None) -> Iterator[Record]:
+    """Text that never ends a document, such as a library in one file, is cut into parts, at a blank line if it can."""
+    parts: list[str] = []
+    first = size = 0
+    for number, line in numbered:
+        if isinstance(line, BrokenRecord) or has_bad_bytes(line):  # It is named or skipped alone, not with its book.
+            yield number, line
+            continue
+        is_blank = not line.strip()
+        is_end = is_end_mark(line, end_token) or (is_blank and (unit == "block" or size > _PART_CHARS))
+        if parts and (is_end or size > 2 * _PART_CHARS):
+            yield first, "".join(parts).rstrip()
+            parts, size = [], 0
+        if not is_end and (parts or not is_blank):
+            first = first if parts else number
+            parts.append(line)
+            size += len(line)
+    if parts:
+        yield first, "".join(parts).rstrip()
 
 
 def separator_pattern(marks: Sequence[str]) -> re.Pattern[str]:
@@ -55,24 +83,3 @@ def _between_marks(numbered: Iterator[_Line], marks: re.Pattern[str]) -> Iterato
         number, text = join_lines(line for _, line in group)
         if isinstance(text, BrokenRecord) or text.strip():
             yield number, text if isinstance(text, BrokenRecord) else text.strip("\n ")
-
-
-def why_lines_are_not_documents(head: str) -> str | None:
-    """What the start of a file looks like, if its lines seem to be parts of documents."""
-    every = head.split("\n")[:-1]
-    filled = [line.rstrip() for line in every if line.strip()]
-    headings = sum(bool(re.match(r"#{1,6} \S|```", line)) for line in filled)
-    if headings >= 2 and len(filled) > headings:
-        return "is Markdown"
-    if len(filled) < _FEWEST_LINES:
-        return None
-    width = statistics.quantiles(map(len, filled), n=10)[-1]
-    ends = [[found.end() for found in _SENTENCE_END.finditer(line)] for line in filled]
-    full = [
-        len(line) not in at for line, at in zip(filled, ends, strict=True) if 0.85 * width <= len(line) <= 1.1 * width
-    ]
-    if 20 <= width <= 130 and sum(full) >= 0.4 * len(filled) and sum(map(bool, ends)) >= 0.15 * len(filled):
-        return "has lines that are wrapped in the middle of a sentence"
-    if sum(at == [len(line)] for line, at in zip(filled, ends, strict=True)) >= 0.8 * len(filled):
-        return "has one sentence on each line"
-    return None

@@ -11,9 +11,12 @@ TOO_LONG = (
     f"a document is longer than the limit of {MAX_DOCUMENT_CHARS:,} characters; split it into several lines or rows"
 )
 
+_MOST_EMPTY, _EMPTY_FOR_EACH = 1 << 21, 100  # A spreadsheet may be saved with all its 2 ** 20 rows.
+MOST_PACKED = 1000  # Prose packs to about a third.
+
 TEXT_NAMES = {"text", "content", "正文", "内容", "內容", "文本"}
 FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv"]
-DocumentUnit = Literal["line", "block", "file"]
+DocumentUnit = Literal["auto", "line", "block", "file"]
 Quoting = Literal["auto", "excel", "none"]
 _LATER_OPTIONS = ("document_separator", "file_format")
 
@@ -28,7 +31,7 @@ class ReadOptions:
 
     text_column: str | Sequence[str] = "text"
     encoding: str | None = None
-    document_unit: DocumentUnit = "line"
+    document_unit: DocumentUnit = "auto"
     delimiter: str | None = None
     quoting: Quoting = "auto"
     skip_broken: bool = False
@@ -76,11 +79,23 @@ class BrokenRecord(NamedTuple):
 Record = tuple[int, object]
 
 
+class MostlyEmpty(Exception):
+    """A few packed bytes can hold more blank lines or empty rows than anyone would wait for."""
+
+
+def check_empty(empty: int, total: int) -> None:
+    if empty > _MOST_EMPTY + _EMPTY_FOR_EACH * (total - empty):
+        raise MostlyEmpty(f"{empty:,} of its first {total:,} lines or rows are empty")
+
+
 def lines(file: IO[str]) -> Iterator[tuple[int, str | BrokenRecord]]:
     """Numbered lines with their line ends. A line over the limit is never loaded whole."""
-    number = 0
+    number = blank = 0
     while line := file.readline(MAX_DOCUMENT_CHARS + 1):
         number += 1
+        if line.isspace():
+            blank += 1
+            check_empty(blank, number)
         if len(line) > MAX_DOCUMENT_CHARS and not line.endswith("\n"):
             yield number, BrokenRecord(TOO_LONG)
             while line and not line.endswith("\n"):

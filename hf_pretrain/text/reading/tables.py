@@ -14,14 +14,14 @@ from ...remote.paths import AnyPath, stamp, will_read
 from .columns import find_column, find_name, is_text_name, mapping_records, no_column
 from .compression import open_bytes
 from .encodings import open_text
-from .records import MAX_DOCUMENT_CHARS, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
+from .records import MAX_DOCUMENT_CHARS, MOST_PACKED, TOO_LONG, BrokenRecord, ReadOptions, Record, lines
 
 if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
 _BATCH_ROWS = 256
-_HIGH_RATIO, _HIGHEST_RATIO, _MOST_UNPACKED = 100, 1000, 1 << 27  # Prose packs to about a third.
+_HIGH_RATIO, _MOST_UNPACKED = 100, 1 << 27
 _ROWS_SEARCHED = 50
 _NO_DELIMITER = "\x1f"
 _NUMERIC = re.compile(r"[-+\d\s.,:/%TZ]*")
@@ -216,21 +216,39 @@ def _columns_named(metadata: "pq.FileMetaData", names: list[str]) -> list[int]:
     return [number for number, path in enumerate(paths) if path in names or path.startswith(nested)]
 
 
-def _rows_per_batch(path: AnyPath, metadata: "pq.FileMetaData", groups: range, columns: list[int]) -> int:
-    """A tiny file can unpack to gigabytes. One that packs suspiciously well is read row by row, or refused."""
-    rows = _BATCH_ROWS
-    for group in map(metadata.row_group, groups):
-        packed, unpacked = _sizes(group, columns)
-        values = max((group.column(number).num_values for number in columns), default=0)
-        is_bomb = unpacked > max(_MOST_UNPACKED, _HIGHEST_RATIO * packed)
-        if is_bomb or max(unpacked / 4, values) > MAX_DOCUMENT_CHARS * max(group.num_rows, 1):
-            raise InputError(
-                f"{path} has {packed:,} bytes that unpack to {max(unpacked, values):,} or more. The limits are "
-                f"{MAX_DOCUMENT_CHARS:,} characters in a document, and {_HIGHEST_RATIO:,} times the packed size in a "
-                f"row group above {_MOST_UNPACKED >> 20} MB. Write it again, with shorter rows and smaller row groups."
-            )
-        rows = 1 if unpacked > _HIGH_RATIO * packed else rows
-    return rows
+def _parquet_batches(
+    path: AnyPath, table: "pq.ParquetFile", group: int, names: list[str]
+) -> Iterator["pa.RecordBatch"]:
+    """A tiny file can unpack to gigabytes. It is refused as soon as that shows, before any of its text is used."""
+    metadata, own = table.metadata, table.metadata.row_group(group)
+    columns = _columns_named(metadata, names)
+    packed, unpacked = _sizes(own, columns)
+    values = max((own.column(number).num_values for number in columns), default=0)
+    is_bomb = unpacked > max(_MOST_UNPACKED, MOST_PACKED * packed)
+    if is_bomb or max(unpacked / 4, values) > MAX_DOCUMENT_CHARS * max(own.num_rows, 1):
+        raise _too_packed(path, packed, max(unpacked, values))
+    # The metadata counts a dictionary's text once, though every row of a batch may repeat it.
+    dictionary = sum(own.column(number).data_page_offset - _bytes_of(own.column(number)).start for number in columns)
+    longest = max(dictionary * unpacked // max(packed, 1), 1)
+    rows_per_batch = 1 if unpacked > _HIGH_RATIO * packed else min(max(_MOST_UNPACKED // longest, 1), _BATCH_ROWS)
+    stored = path.stat().st_size
+    size = rows = 0
+    for batch in table.iter_batches(rows_per_batch, [group], names, use_threads=False):
+        size += batch.nbytes
+        rows += len(batch)
+        expected = size * metadata.num_rows // max(rows, 1)
+        is_repeating = size > 2 * unpacked or unpacked > MOST_PACKED * packed
+        if is_repeating and expected > max(_MOST_UNPACKED, MOST_PACKED * stored):
+            raise _too_packed(path, stored, expected)
+        yield batch
+
+
+def _too_packed(path: AnyPath, packed: int, unpacked: int) -> InputError:
+    return InputError(
+        f"{path} has {packed:,} bytes that unpack to {unpacked:,} or so. The limits are {MAX_DOCUMENT_CHARS:,} "
+        f"characters in a document, and {MOST_PACKED:,} times the packed size above {_MOST_UNPACKED >> 20} MB. Write "
+        "it again, with shorter rows and no repeated ones."
+    )
 
 
 def arrow_records(
@@ -253,10 +271,9 @@ def arrow_records(
             schema = table.schema_arrow
             groups, names = groups or range(table.num_row_groups), columns_in(schema)
             columns = _columns_named(table.metadata, names)
-            rows_per_batch = _rows_per_batch(path, table.metadata, groups, columns)
             chunks = (table.metadata.row_group(group).column(number) for group in groups for number in columns)
             will_read(file, map(_bytes_of, chunks), at_once=len(columns))
-            batches = table.iter_batches(rows_per_batch, list(groups), names, use_threads=False)
+            batches = (batch for group in groups for batch in _parquet_batches(path, table, group, names))
             first += sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
         elif random_access:
             table = pa.ipc.open_file(file)

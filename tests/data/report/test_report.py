@@ -75,7 +75,7 @@ def test_inspect_reports_on_another_tools_tokens(tmp_path, capsys):
 
 def test_end_tokens_in_the_text_are_named_and_can_part_documents(tmp_path, caplog):
     stories = [f"Ferry {n} left.\nIt came back." for n in range(20)]
-    (tmp_path / "a.txt").write_text("".join(f"{story}\n</s>\n" for story in stories))
+    (tmp_path / "a.txt").write_text("".join(f"{story}</s>\n" for story in stories))
     write_jsonl(tmp_path / "b.jsonl", [f"<s>{stories[n]}</s> <s>{stories[n + 1]}</s>" for n in range(0, 20, 2)])
     for name in ("a.txt", "b.jsonl"):
         caplog.clear()

@@ -94,15 +94,18 @@ def test_traditional_text_is_told_apart_in_both_encodings(encoding, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "gb18030", "big5", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("indent", range(3))
 def test_the_sample_of_a_long_file_does_not_end_inside_a_character(encoding, indent, tmp_path):
-    texts = ["a" * indent + TRADITIONAL[0], *TRADITIONAL * 3000]
+    texts = ["a" * indent + TRADITIONAL[0], *TRADITIONAL * 5000]
     (tmp_path / "a.txt").write_bytes("\n".join(texts).encode(encoding))
     assert read(tmp_path / "a.txt") == texts
 
 
-def test_a_little_chinese_among_much_ascii_is_detected(tmp_path):
-    texts = ["plain English"] * 200_000 + TEXTS + ["plain English"] * 20_000
+def test_a_little_chinese_among_much_ascii_is_read_or_refused(tmp_path):
+    texts = ["plain English"] * 5000 + TEXTS + ["plain English"] * 5000
     (tmp_path / "a.txt").write_bytes("\n".join(texts).encode("gb18030"))
     assert read(tmp_path / "a.txt") == texts
+    (tmp_path / "a.txt").write_bytes("\n".join(["plain English"] * 20_000 + TEXTS).encode("gb18030"))
+    with pytest.raises(InputError, match="line 20001.*--encoding: gb18030"):
+        read(tmp_path / "a.txt")
 
 
 def test_one_stray_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
@@ -113,15 +116,34 @@ def test_one_stray_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
     assert read(tmp_path / "a.txt", skip_broken=True) == [text]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("きょうはいいてんきですね", "cp932"), ("오늘은 날씨가 아주 좋습니다. 함께 공원에 갑시다.", "euc_kr")],
-)
-def test_japanese_and_korean_are_not_taken_for_gb18030(text, encoding, tmp_path, caplog):
-    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert read(tmp_path / "a.txt", encoding=encoding) == [text] and not caplog.text
-    assert read(tmp_path / "a.txt") == [text]
-    assert f"a.txt as {encoding}. If that is wrong, pass --encoding" in caplog.text
+def test_one_stray_byte_after_much_english_is_named(tmp_path):
+    lines = [f"{line} It was late—too late." for line in ENGLISH * 9]
+    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode() + b"\nWe met at the caf\xe9.\n")
+    with pytest.raises(InputError, match="line 55.*--encoding"):
+        read(tmp_path / "a.txt")
+
+
+LEGACY = {
+    "cp1250": "Dziś rano poszliśmy nad rzekę, żeby zobaczyć łódź.",
+    "cp1254": "Bu sabah ırmağın kıyısında yürüdük ve kuşları izledik.",
+    "cp1251": "Сегодня утром мы пошли к реке посмотреть на лодку.",
+    "cp1257": "Šį rytą nuėjome prie upės pažiūrėti valties.",
+    "euc_jp": "今朝は川まで歩いて、古い舟を見に行きました。",
+    "cp932": "きょうはいいてんきですね",
+    "euc_kr": "오늘은 날씨가 아주 좋습니다. 함께 공원에 갑시다.",
+}
+
+
+@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_another_code_page_is_read_as_written_or_refused(encoding, count, tmp_path):
+    texts = [LEGACY[encoding]] * count
+    (tmp_path / "a.txt").write_bytes("\n".join(texts).encode(encoding))
+    assert read(tmp_path / "a.txt", encoding=encoding) == texts
+    try:
+        assert read(tmp_path / "a.txt") == texts
+    except InputError as error:
+        assert "--encoding" in str(error)
 
 
 @pytest.mark.parametrize("text", ["“No?”", "哦，还有吗？", "看，看，看，", "½ ± §", "∑∫√≈", "é" * 20])
@@ -139,20 +161,18 @@ SENTENCES = {
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 @pytest.mark.parametrize("encoding", SENTENCES)
-def test_a_supported_encoding_is_read_right_or_the_flag_is_named(encoding, name, tmp_path, caplog):
+def test_a_supported_encoding_is_read_right_or_the_flag_is_named(encoding, name, tmp_path):
     generator, right = random.Random(0), 0
     for count in [1, 2, 5, 50] * 10:
         texts = generator.choices(SENTENCES[encoding], k=count)
         texts[0] = texts[0][: generator.randint(1, 20)].strip()
         lines = texts if name == "a.txt" else [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
         (tmp_path / name).write_bytes("\n".join(lines).encode(encoding))
-        caplog.clear()
         try:
-            found, message = read(tmp_path / name), caplog.text
+            assert read(tmp_path / name) == texts
+            right += 1
         except InputError as error:
-            found, message = None, caplog.text + str(error)
-        assert found == texts or "--encoding" in message
-        right += found == texts
+            assert "--encoding" in str(error)
     assert right >= (40 if encoding.startswith("utf-8") else 30)
 
 

@@ -6,7 +6,7 @@ import json
 import lzma
 import os
 import tarfile
-import textwrap
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -18,11 +18,11 @@ from hf_pretrain import InputError
 from hf_pretrain.cli import main
 from hf_pretrain.text.reading.compression import zstd
 from hf_pretrain.text.reading.documents import Documents
-from hf_pretrain.text.reading.files import Selection
+from hf_pretrain.text.reading.files import Selection, select
 from hf_pretrain.text.reading.records import ReadOptions
 from hf_pretrain.text.tokenization.tokenizers import load_tokenizer, train_tokenizer
 
-from ...parts import ENGLISH, documents, write_jsonl
+from ...parts import write_jsonl
 from .test_documents import PLAIN, TEXTS, jsonl, read
 
 LINES = ["河边柳树发新芽。", "桥上孩童放纸鸢。"]
@@ -144,28 +144,6 @@ def test_less_usual_packing_is_read_or_named(tmp_path):
             read(tmp_path / name)
 
 
-PARAGRAPHS = [" ".join(ENGLISH[n:] + ENGLISH) for n in range(6)] * 3
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ("\n\n".join(textwrap.fill(one, 70) for one in PARAGRAPHS), "wrapped"),
-        ("# One\n\nSome text.\n\n## Two\n\nMore text.\n", "Markdown"),
-        ("\n".join(ENGLISH * 5), "one sentence"),
-        ("\n".join(PARAGRAPHS), None),
-        ("\n".join(documents(90)), None),
-    ],
-    ids=range(5),
-)
-def test_lines_that_are_not_documents_get_a_hint(text, reason, tmp_path, caplog):
-    (tmp_path / "a.txt").write_text(text)
-    read(tmp_path, document_unit="block")
-    assert not caplog.text
-    read(tmp_path)
-    assert (reason in caplog.text and "--document_unit" in caplog.text) if reason else not caplog.text
-
-
 def test_each_file_is_read_once(tmp_path, caplog):
     (tmp_path / "a.txt").write_text(PLAIN)
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(PLAIN.encode()))
@@ -188,6 +166,56 @@ def test_splits_are_kept_apart(tmp_path, caplog):
         assert list(Documents(source, ReadOptions(), Selection("validation"))) == ["validation"]
     (tmp_path / "files/latest_interval.txt").write_text("plain")
     assert read(tmp_path / "files") == ["plain", "train"]
+
+
+DATASETS = [  # What is read, and what is left out.
+    ("data/train-00000-of-00010-2d5a1467fff1081b.parquet", "data/validation-00000-of-00001-869c898b519ad725.parquet"),
+    ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz"),
+    ("wiki.train.raw", "wiki.valid.raw wiki.test.raw"),
+    ("ptb.train.txt ptb.char.train.txt", "ptb.valid.txt ptb.char.test.txt"),
+    ("TinyStories-train.txt TinyStoriesV2-GPT4-train.txt", "TinyStories-valid.txt TinyStoriesV2-GPT4-valid.txt"),
+    ("news2016zh_train.json", "news2016zh_valid.json"),
+    ("web_text_zh_train.json", "web_text_zh_valid.json web_text_zh_testa.json"),
+    ("cnews.train.txt cnews.vocab.txt", "cnews.val.txt cnews.test.txt"),
+    ("train/00.jsonl.zst train/01.jsonl.zst", "val.jsonl.zst test.jsonl.zst"),
+    ("train/chunk1/example_train_0.jsonl.zst", "validation/chunk1/example_holdout_0.jsonl.zst"),
+    ("train/pos/0_9.txt train/neg/1_1.txt", "test/pos/0_10.txt"),
+    ("train/a.md train/b.md", "test/c.md"),
+    ("train_10M/childes.train", "dev/childes.dev"),
+    ("training-monolingual/news.en-00001-of-00100", "heldout-monolingual/news.en.heldout-00000-of-00050"),
+    ("train-v1.1.json", "dev-v1.1.json"),
+    ("train.tsv", "dev_matched.tsv test_mismatched.tsv"),
+    ("train_sft-00000-of-00003.parquet", "test_sft-00000-of-00001.parquet"),
+    ("edufineweb_train_000001.npy", "edufineweb_val_000000.npy"),
+    ("corpus_train.txt", "dev.txt"),
+    ("训练集.csv", "测试集.csv"),
+]
+TITLES = [
+    ["The Midnight Train", "The Test of Time", "dev-setup", "writing-an-eval", "intro", "faq"],
+    ["The Train", "The Test"],
+    ["the-midnight-train", "the-test-of-time"],
+    ["train-stations", "test-scores"],
+    ["01-train", "02-test", "03-deploy"],
+]
+PAGES = [
+    *([title + suffix for title in titles] for titles in TITLES for suffix in (".txt", ".md", ".json")),
+    ["train.md", "test.md", "eval.md"],
+    ["train.txt", "dev-setup.txt"],
+    ["how-to-train.txt", "how-to-test.txt", "how-to-install.txt", "faq.txt"],
+    ["train/a.md", "dev/b.md", "guide/c.md", "index.md"],
+]
+
+
+@pytest.mark.parametrize(("train", "others"), DATASETS)
+def test_the_splits_of_well_known_datasets_are_told_apart(train, others):
+    files = [Path(name) for name in f"{train} {others}".split()]
+    assert select("folder", files, Selection()) == list(map(Path, train.split()))
+
+
+@pytest.mark.parametrize("names", PAGES)
+def test_titles_are_not_splits(names):
+    files = list(map(Path, names))
+    assert select("folder", files, Selection()) == select("folder", files, Selection("validation")) == files
 
 
 def test_a_row_that_looks_like_a_header_drops_nothing(tmp_path):

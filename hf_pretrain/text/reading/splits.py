@@ -1,0 +1,74 @@
+"""Tell the splits of a dataset from files whose titles merely have a word such as "train" or "test" in them."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .formats import format_of, unpacked
+
+_WORDS = {
+    "train": "train training trainset 训练集 訓練集",
+    "validation": "val valid validation validationset valset dev devset eval heldout holdout 验证集 驗證集",
+    "test": "test testing testset testa testb 测试集 測試集",
+}
+_SPLITS = {word: split for split, words in _WORDS.items() for word in words.split()}
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
+_SEPARATOR = re.compile(r"[\W_]+")
+_FILLERS = {"", "of", "data", "dataset", "set", "split", "part", "shard", "chunk"}
+
+
+class _Name(NamedTuple):
+    """A file's or a folder's name that may be a split's, with the words around the split's own."""
+
+    split: str
+    before: tuple[str, ...]
+    after: tuple[str, ...]  # Without shard numbers, versions and hashes.
+    is_page: bool  # Articles and manuals are stored like this too.
+
+    @property
+    def is_bare(self) -> bool:
+        return not self.before and not self.after
+
+
+def splits_of(paths: Sequence[str]) -> list[str | None]:
+    """Each file's split, if it has one. The `paths` are relative to the folder that holds them all.
+
+    A name counts only beside one of another split that is built in the same way, as wiki.train.raw and wiki.test.raw.
+    """
+    names = [list(_names_in(Path(path.lower()))) for path in paths]
+    if 2 * sum(map(bool, names)) <= len(paths):  # how-to-train.txt and how-to-test.txt, among many other pages.
+        names = [[name for name in own if not name.is_page] for own in names]
+    distinct = {name for own in names for name in own}
+    by_start = collections.defaultdict[tuple[str, ...], list[_Name]](list)
+    for name in distinct:
+        by_start[name.before].append(name)
+    paired = {one for one in distinct if any(_are_siblings(one, other) for other in by_start[one.before])}
+    # A plain test.txt needs no name like its own: corpus_train.txt will do.
+    plain = {name for name in distinct if name.is_bare and name.split != "train"}
+    training = {name for name in distinct if name.split == "train" and not name.after}
+    if plain and (paired or training):
+        paired |= plain | training
+    return [next((name.split for name in own if name in paired), None) for own in names]
+
+
+def _are_siblings(one: _Name, other: _Name) -> bool:
+    """Tables may also differ as train.tsv and dev_matched.tsv do. Pages may not: dev-setup.txt is no split."""
+    is_variant = not (one.after and other.after) and not (one.is_page or other.is_page)
+    return one.split != other.split and (one.after == other.after or is_variant)
+
+
+def _names_in(path: Path) -> Iterator[_Name]:
+    file = unpacked(path)
+    is_markdown = file.suffix == ".md"
+    stem = file.name if file.suffix[1:] in _SPLITS else file.stem  # As in childes.train.
+    for part in path.parts[:-1] if is_markdown else [*path.parts[:-1], stem]:
+        for found in _SPLIT.finditer(part):
+            before = tuple(word for word in _SEPARATOR.split(part[: found.start()]) if word)
+            rest = _SEPARATOR.split(part[found.end() :])
+            after = tuple(word for word in rest if word not in _FILLERS and not re.search(r"\d", word))
+            has_words = bool(before or after)
+            is_title = has_words and " " in part
+            if not is_title:
+                yield _Name(_SPLITS[found[1]], before, after, is_markdown or (has_words and format_of(path) == "text"))
