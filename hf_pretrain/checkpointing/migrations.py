@@ -43,7 +43,7 @@ def upgrade_loop_state(state: Json) -> Json:
 
 def upgrade_settings(stored: Json, beside: Json, checkpoint: Path) -> Json:
     """The `stored` settings, with a value for each flag that is newer than the run. Format 1 has them `beside`."""
-    missing: Json = {"load_in_4bit": False, "tokenizer_kind": "auto"}
+    missing: Json = {"load_in_4bit": False, "tokenizer_kind": "auto", "document_unit": "line"}
     config = checkpoint / "config.json"
     if config.exists() and read_json(config).get("model_type") == "llama":
         missing["architecture"] = "llama"

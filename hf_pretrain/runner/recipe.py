@@ -183,7 +183,11 @@ class Recipe(Generic[Arguments]):
         if self._checkpoint is None:
             choose_size(self._settings, self._data.whole_sources.values(), causal)
         sources, special_tokens = list(self._data.sources.values()), T5_TOKENS if sentinels else ()
-        return choose_tokenizer(self.args, sources, self._checkpoint, kind, special_tokens, causal)
+        tokenizer = choose_tokenizer(self.args, sources, self._checkpoint, kind, special_tokens, causal)
+        for source in [*self._data.whole_sources.values(), *self._data.validation.values()]:
+            if isinstance(source, Documents):
+                source.end_documents_at(tokenizer.eos_token or tokenizer.sep_token)
+        return tokenizer
 
     # 3. Model
 

@@ -178,7 +178,7 @@ class TextSource(StreamSource):
         with tempfile.TemporaryDirectory() as folder:
             start = Path(folder, unpacked(file.path).name)
             start.write_bytes(unpack_start(file.path, count, _MOST_UNPACKED))
-            encoding = options.encoding or detect_encoding(start, warn=False)
+            encoding = options.encoding or detect_encoding(start)
             documents = Documents([()], dataclasses.replace(options, encoding=encoding, skip_broken=True))
             read = documents.read(Chunk([file._replace(path=start)], None), Counts())
             return sum(map(size_of, _until_broken(read))) * self.sizes[file.path] / max(count, 1)

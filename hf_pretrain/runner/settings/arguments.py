@@ -6,7 +6,7 @@ import re
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ...errors import InputError
-from ...text.reading.records import FileFormat
+from ...text.reading.records import DocumentUnit, FileFormat
 from ...training.arguments import PretrainArguments, flag
 
 
@@ -98,7 +98,7 @@ class RecipeArguments(PretrainArguments):
     max_documents: int | None = flag(None, "Read at most this many documents, from each weighted corpus.")
     text_column: str | list[str] = flag("text", "The field with the text. a.b is nested; several are joined.")
     encoding: str | None = flag(None, "The encoding of text files. By default detected for each file.")
-    document_unit: Literal["line", "block", "file"] = flag("line", "What counts as one document in a .txt file.")
+    document_unit: DocumentUnit = flag("auto", "What one document of a .txt file is. auto looks at each file's start.")
     document_separator: list[str] | None = flag(None, "Marks in the text, such as </s>, at which documents end.")
     file_format: FileFormat = flag("auto", "Read every text file in this format, whatever it looks like.")
     deduplicate: bool = flag(False, "Keep only the first of documents that have exactly the same text.")

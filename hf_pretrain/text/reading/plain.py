@@ -50,7 +50,8 @@ def _running_text(numbered: Iterator[_Line], unit: Unit, end_token: str | None) 
             parts, size = [], 0
         if not is_end and (parts or not is_blank):
             first = first if parts else number
-            parts.append(line)
+            is_hard_break = line.endswith("  \n")  # In Markdown.
+            parts.append(line if is_hard_break else line.rstrip(" \t\n") + "\n")
             size += len(line)
     if parts:
         yield first, "".join(parts).rstrip()

@@ -26,12 +26,13 @@ BOOK = "\n\n".join(textwrap.fill(one, 70) for one in PARAGRAPHS)
 HAN_BOOK = "\n".join(one[at : at + 30] for one in HAN for at in range(0, len(one), 30))
 NOVEL = "\n".join(f"\u3000\u3000{one}" for one in HAN)
 CHAPTERS = "\n\n".join(f"Chapter {n + 1}\n\n" + "\n".join(PARAGRAPHS[n::3]) for n in range(3))
-PAGES = [f"# Page {n}\n\n{PARAGRAPHS[n]}\n\n```python\ndef f():\n    return {n}\n```" for n in range(5)]
+PAGES = [f"# Page {n}\n\nBy a keeper  \n{PARAGRAPHS[n]}\n\n```python\ndef f():\n    return {n}\n```" for n in range(5)]
 STORIES = [f"{PARAGRAPHS[n]}\n{ENGLISH[n % 6]}\n\n{PARAGRAPHS[n + 1]}" for n in range(12)]
 ARTICLES = ["\n".join([f"第{n}天。", *CHINESE * 5]) for n in range(4)]
 # The files, their documents, and the code page that Windows would save them in.
 LAYOUTS = {
     "wrapped book": ({"a.txt": BOOK}, [BOOK], "cp1252"),
+    "spaces at line ends": ({"a.txt": BOOK.replace("\n", " \n")}, [BOOK], "cp1252"),
     "wrapped Chinese book": ({"a.txt": HAN_BOOK}, [HAN_BOOK], "gbk"),
     "indented novel": ({"a.txt": NOVEL}, [NOVEL], "gbk"),
     "chapters": ({"a.txt": CHAPTERS}, [CHAPTERS], "cp1252"),
