@@ -1,6 +1,7 @@
 """lm-eval's wrapper of a model, for one that is training. Importing this needs the `tasks` extra."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 from unittest import mock
@@ -56,6 +57,37 @@ class LiveModel(HFLM):
         if self._is_sharded and not self._is_trial:  # Each token needs all ranks, so all write every answer.
             return super().generate_until(requests, True)
         return self._shared(super().generate_until, requests)
+
+    def whole_answers(self, requests: list[Instance]) -> list[float]:
+        """The log probability of all the tokens that hold a part of each answer. NaN where those cannot be scored.
+
+        lm-eval cuts the ids of question and answer at the question's length, and so misses a token that joins the two.
+        """
+        found = list(map(self._known_score, requests))
+        pending = [request for request, score in zip(requests, found, strict=True) if score is None]
+        scores = iter(self._shared(self._score_whole_answers, pending) if pending else [])
+        return [next(scores) if score is None else score for score in found]
+
+    def _known_score(self, request: Instance) -> float | None:
+        _, answer = self._cut_before_answer(*request.args)
+        if not 0 < len(answer) <= self.max_length:
+            return math.nan
+        return request.resps[0][0] if request.resps and answer == answer_ids(self, *request.args) else None
+
+    def _score_whole_answers(self, requests: list[Instance], disable_tqdm: bool) -> list[float]:
+        encoded = [(request.args, *self._cut_before_answer(*request.args)) for request in requests]
+        return [log_probability for log_probability, _ in self._loglikelihood_tokens(encoded)]
+
+    def _cut_before_answer(self, context: str, answer: str) -> tuple[list[int], list[int]]:
+        if not context:
+            return [self.prefix_token_id], answer_ids(self, context, answer)
+        question = self.tok_encode(context.rstrip())  # As in lm-eval, a space belongs to the answer.
+        if self.backend != "causal":
+            return question, answer_ids(self, context, answer)
+        whole = self.tok_encode(context + answer)
+        while whole[: len(question)] != question:
+            question.pop()
+        return question or [self.prefix_token_id], whole[len(question) :]
 
     def _shared(
         self, answer: Callable[[list[Instance], bool], list[Response]], requests: list[Instance]

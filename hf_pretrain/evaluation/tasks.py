@@ -196,11 +196,8 @@ def _bits_per_byte(model: "LiveModel", task: "ConfigurableTask") -> Iterator[flo
     """Of each example's right answer. Unlike accuracy, it moves while a model is still at chance."""
     requests = [request for request in task.instances if _is_right(task, request)]
     if task.OUTPUT_TYPE == "generate_until":
-        requests = list(filter(None, (_scoring_of(task, request, model) for request in requests)))
-        responses = model.loglikelihood(requests) if requests else []
-    else:
-        responses = [request.resps[0] for request in requests]
-    for request, (log_probability, _) in zip(requests, responses, strict=True):
+        requests = list(filter(None, (_scoring_of(task, request) for request in requests)))
+    for request, log_probability in zip(requests, model.whole_answers(requests), strict=True):
         if math.isfinite(log_probability):
             yield -log_probability / math.log(2) / len(request.args[1].encode())
 
@@ -214,14 +211,12 @@ def _is_right(task: "ConfigurableTask", request: "Instance") -> bool:
     return request.idx == right
 
 
-def _scoring_of(task: "ConfigurableTask", request: "Instance", model: "LiveModel") -> "Instance | None":
-    """A request for the probability of the answer that `request` should generate. None if that cannot be scored."""
+def _scoring_of(task: "ConfigurableTask", request: "Instance") -> "Instance | None":
+    """A request for the probability of the answer that `request` should generate. None if that is no text."""
     scoring, answer = copy.copy(request), _first(task.doc_to_target(request.doc))
     scoring.arguments = request.args[0], f"{task.config.target_delimiter}{answer}"
-    with contextlib.suppress(InputError):
-        model.check([scoring])
-        return scoring if isinstance(answer, str | int | float) else None
-    return None
+    scoring.resps = []
+    return scoring if isinstance(answer, str | int | float) else None
 
 
 def _first(answers: object) -> object:

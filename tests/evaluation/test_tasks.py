@@ -1,10 +1,13 @@
 """--eval_tasks in one process. `tests/cluster/test_tasks.py` compares the scores with lm-eval's own command."""
 
 import json
+import math
 
 import pytest
 import torch
 import yaml
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 import hf_pretrain as hp
 
@@ -86,6 +89,23 @@ def test_a_group_stands_for_its_tasks_and_bart_is_scored(tmp_path):
     for metric in ("acc", "bits_per_byte"):
         mean = (13 * apart[f"eval_task_one_{metric}"] + 5 * apart[f"eval_task_two_{metric}"]) / 18
         assert together[f"eval_task_both_{metric}"] == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("kind", ["choice", "writing"])
+@pytest.mark.parametrize("question", ["船是", "是"])
+def test_bits_per_byte_cover_a_token_that_joins_question_and_answer(kind, question, tmp_path):
+    """Every token costs the same, and each answer has two: 是红 and 。, or 蓝 and 。."""
+    names = ["<pad>", "</s>", *"船是红蓝。", "是红"]
+    backend = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, [("是", "红")]))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
+    model = make_model("llama", tokenizer)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    choices = ["红。", "蓝。"]
+    rows = [{"question": question, "choices": choices, "label": n, "answer": choices[n]} for n in (0, 1)]
+    args = arguments(tmp_path, eval_tasks=[str(write_task(tmp_path, kind, rows, target_delimiter=""))])
+    scores = hp.PretrainTrainer(model, args, hp.DataCollatorForCausalLM(tokenizer, 16)).evaluate(["船是蓝。"])
+    assert scores[f"eval_task_{kind}_bits_per_byte"] == pytest.approx(2 * math.log2(len(names)) / 6)
+    assert scores.get("eval_task_choice_acc", 0.5) == 0.5  # lm-eval's own: it always prefers the answer that it cuts.
 
 
 LAST = [*examples()][-1]
