@@ -52,7 +52,14 @@ from .checks.divergence import PATIENCE, DivergenceGuard
 from .checks.extension import check_extension
 from .checks.finished import check_finished
 from .checks.isolation import check_causality, check_isolation
-from .checks.setup import check_launch, check_model, check_savable, check_splitting, explain_forward_errors
+from .checks.setup import (
+    check_launch,
+    check_model,
+    check_savable,
+    check_splitting,
+    explain_forward_errors,
+    widen_weights,
+)
 from .compilation import FEWEST_STEPS, BlockCompiler, obstacle_to_blocks, takes_blocks
 from .data_supply import DataSupply
 from .folder import RunFolder
@@ -156,6 +163,7 @@ class TrainingRun:
         """Check the launch and the model, and under FSDP2 shard it. Call this before `accelerator.prepare`."""
         args, self.topology = self.args, Topology.of_accelerator(accelerator)
         check_launch(args, accelerator, self.topology, model)
+        widen_weights(model, accelerator, self.topology)
         apply_ddp_timeout(args)
         wait_for_all()  # Each has loaded its own model and data.
         guard_bitsandbytes()  # For its optimizers.

@@ -55,16 +55,23 @@ def check_launch(args: PretrainArguments, accelerator: Accelerator, topology: To
         "Use accelerate_configs/cpu2.yaml, torchrun or mpirun.": (
             accelerator.num_processes == 1 and "KMP_AFFINITY" in environment and "MASTER_ADDR" in environment
         ),
-        "The weights are in 16 bits, so small updates are rounded away and many weights never move. Load the model "
-        "with dtype=torch.float32, and use --bf16 for speed: from_pretrained keeps a checkpoint's bfloat16.": (
-            not (topology.is_deepspeed or topology.is_fsdp)
-            and any(one.requires_grad and one.dtype in (torch.bfloat16, torch.float16) for one in model.parameters())
-        ),
         f"{args.n_gpu} GPUs are driven from one process, which is slow. Start with accelerate launch.": args.n_gpu > 1,
     }
     for message, applies in warnings.items():
         if applies and rank() == 0:
             logger.warning(message)
+
+
+def widen_weights(model: torch.nn.Module, accelerator: Accelerator, topology: Topology) -> None:
+    """In 16 bits most updates are rounded away. `from_pretrained` keeps a checkpoint's bfloat16 by default."""
+    narrow = [one for one in model.parameters() if one.dtype in (torch.bfloat16, torch.float16)]
+    if topology.is_deepspeed or topology.is_fsdp or not any(one.requires_grad for one in narrow):
+        return
+    for parameter in narrow:
+        if parameter.requires_grad or accelerator.mixed_precision == "no":  # Only autocast can mix the two types.
+            parameter.data = parameter.data.float()
+    if rank() == 0:
+        logger.info("The weights were in 16 bits, and train in fp32. With bf16=True, the steps compute in 16 bits.")
 
 
 def check_model(model: torch.nn.Module, collator: object, *, rows_fill: bool = False) -> None:
