@@ -31,7 +31,9 @@ class BartArguments(NoiseArguments, RecipeArguments):
     preset: Literal["paper", "fairseq", "mbart", "fengshen"] = flag(
         "paper", "The noise settings. Each noise flag overrides one of them."
     )
-    languages: list[str] | None = flag(None, "For mBART: a language code, such as zh_CN, for each --train_file.")
+    languages: list[str] | None = flag(
+        None, "Needed for mBART and NLLB: a language code, such as zh_CN, for all files or for each --train_file."
+    )
 
     demo: ClassVar[dict[str, object]] = {"max_steps": 350, "max_length": 48, "vocab_size": 1500, "eval_steps": 0.5}
 
