@@ -3,19 +3,17 @@
 import logging
 import re
 from fractions import Fraction
+from typing import NamedTuple
 
+from ..arithmetic import ceil_div
 from ..data.sampling.mixture import Mixture
-from ..data.sampling.remainder import RemainingWindows, after_cuts
 from ..data.sampling.stages import Segment
 from ..data.sampling.stream import SampleStream
-from ..data.sampling.windows import MemmapDataset
 from ..distributed.collectives import rank
 from ..errors import InputError
 from ..interfaces import Json, StreamedDataset
 
 logger = logging.getLogger(__name__)
-
-_SEEN_TO_WARN = 0.1
 
 
 class MixtureState:
@@ -29,7 +27,6 @@ class MixtureState:
         self.history: list[Json] = []  # For each mixture so far, its first step, and its shares by corpus name.
         self.fingerprints = stream.dataset_fingerprints()
         self._absent: list[Json] = []  # Corpora that the run has had, and may get back.
-        self._cuts: dict[int, Json] = {}  # By order number: the `cuts` that hold `until` a corpus's epoch ends.
         self._segment_start: int | None = None
 
     def check_same_texts(self, stored: Json) -> None:
@@ -54,7 +51,7 @@ class MixtureState:
 
         orders = self._match(corpora, active, branches)
         self._absent = [
-            {key: corpus[key] for key in ("fingerprint", "order", "era", "cuts", "until") if key in corpus}
+            {key: corpus[key] for key in ("fingerprint", "order", "era") if key in corpus}
             | {"before": given[corpus["order"]]}
             for corpus in corpora
             if corpus["order"] not in orders
@@ -67,14 +64,14 @@ class MixtureState:
                 ", ".join(new),
             )
         self._segment_start = segment.start
-        by_order, datasets, draws = {corpus["order"]: corpus for corpus in corpora}, [], []
-        for number, order in enumerate(orders):
-            dataset, drawn = self._continued(number, by_order.get(order), given.get(order, 0), branches)
-            datasets.append(dataset)
-            draws.append(drawn)
+        by_order = {corpus["order"]: corpus for corpus in corpora}
+        draws = [
+            self._next_draw(number, by_order[order], given[order], branches) if order in by_order else 0
+            for number, order in enumerate(orders)
+        ]
         if orders != [corpus["order"] for corpus in active] or draws != segment.counts(samples):
             segment = Segment(samples, self.stream.mixture_at(samples), tuple(draws))
-        self.stream = self.stream.resumed(samples, segment, orders, datasets)
+        self.stream = self.stream.resumed(samples, segment, orders)
 
     def note_step(self, step: int, sample: int) -> bool:
         """Add the mixture of this step to `history` if it is a new one. Returns whether the mixture has changed."""
@@ -97,34 +94,34 @@ class MixtureState:
         ]
         for number, dataset, rows in self.stream.streamed(samples):
             active[number]["era"] = dataset.memo(rows)
-        for corpus, order, drawn in zip(active, self.stream.order_numbers, segment.counts(samples), strict=True):
-            if (own := self._cuts.get(order)) and drawn < own["until"]:
-                corpus |= own
         return {"start": segment.start, "corpora": active + self._absent, "history": self.history}
 
-    def _continued(self, number: int, stored: Json | None, drawn: int, branches: bool) -> tuple[object, int]:
-        """The stream's dataset, and its next draw. Both change if a branch cuts the text into other windows."""
+    def changed_by_a_fix(self, stored: Json) -> dict[int, str]:
+        """The names, by place, of the corpora whose text and row length are as `stored`, and whose rows are not."""
+        active = (corpus for corpus in stored["corpora"] if "share" in corpus)
+        changed = {}
+        for number, (corpus, now) in enumerate(zip(active, self.fingerprints, strict=False)):
+            before, windows = _Windows.of(corpus["fingerprint"]), _Windows.of(now)
+            is_cut_alike = (before.capacity, before.split) == (windows.capacity, windows.split)
+            had_gaps = "cuts" in corpus or "cuts" in corpus.get("era", {})  # Its rows left out what its parent saw.
+            if _text(corpus["fingerprint"]) == _text(now) and is_cut_alike and (before != windows or had_gaps):
+                changed[number] = self.stream.names[number]
+        return changed
+
+    def _next_draw(self, number: int, stored: Json, drawn: int, branches: bool) -> int:
+        """A branch that cuts the text into other windows goes on with the next epoch or era, so its rows are whole."""
         dataset, now = self.stream.datasets[number], self.fingerprints[number]
-        if stored is None:
-            return dataset, drawn
-        before, order = stored["fingerprint"], stored["order"]
-        recuts = branches and drawn and before.get("text") == now.get("text") and _capacity(before) != _capacity(now)
+        before, windows = _Windows.of(stored["fingerprint"]), _Windows.of(now)
+        recuts = branches and drawn and _text(stored["fingerprint"]) == _text(now)
+        recuts = recuts and before.capacity != windows.capacity
         if isinstance(dataset, StreamedDataset) and "era" in stored:
             dataset.remember(stored["era"], drawn)
-            return dataset, dataset.recut(drawn, _capacity(before)) if recuts else drawn
-        cuts = stored.get("cuts", []) + [[_capacity(before), drawn]] * bool(recuts)
-        if not (cuts and isinstance(dataset, MemmapDataset) and (recuts or before == now)):
-            return dataset, drawn
-        remaining = after_cuts(dataset, cuts, self.stream.order_key(order))
-        assert isinstance(remaining, RemainingWindows)
-        self._cuts[order] = {"cuts": cuts, "until": remaining.end_draw}
-        if recuts and remaining.split == "tokens" and remaining.seen > _SEEN_TO_WARN and _capacity(now) > cuts[-1][0]:
-            logger.warning(
-                "The parent has seen %.0f%% of this epoch of %s. The rows leave that text out, so they have gaps until "
-                "the epoch ends. For unbroken long rows, give long documents as another --train_file.",
-                *(100 * remaining.seen, self.stream.names[number]),
-            )
-        return remaining, remaining.first_draw if recuts else drawn
+            if recuts:
+                drawn = ceil_div(drawn * before.capacity, windows.capacity)
+                dataset.skip_era(drawn)
+        elif recuts and before.rows:
+            drawn = ceil_div(drawn, before.rows) * windows.rows
+        return drawn
 
     def _match(self, corpora: list[Json], active: list[Json], branches: bool) -> list[int]:
         """The order number of each dataset of the stream. One that the run has never had gets a new number."""
@@ -150,10 +147,18 @@ def _text(fingerprint: Json) -> object:
     return fingerprint.get("text", fingerprint)
 
 
-def _capacity(fingerprint: Json) -> int:
-    """That of the windows of a `MemmapDataset`, or of those in the eras of an `EraDataset`. 0 for any other."""
-    windows = fingerprint.get("windows", "")
-    if isinstance(windows, list):
-        length, _, start_token, _ = windows
-        return length - (start_token is not None)
-    return int(found[1]) if (found := re.search(r"up to (\d+) tokens", str(windows))) else 0
+class _Windows(NamedTuple):
+    """Those of a `MemmapDataset`. The eras of an `EraDataset` have 0 `rows`, and any other dataset has only zeros."""
+
+    rows: int = 0
+    capacity: int = 0
+    split: str = ""
+
+    @classmethod
+    def of(cls, fingerprint: Json) -> "_Windows":
+        windows = fingerprint.get("windows", "")
+        if isinstance(windows, list):
+            length, split, start_token, _ = windows
+            return cls(0, length - (start_token is not None), split)
+        found = re.fullmatch(r"(\d+) of up to (\d+) tokens, split by (\w+)", str(windows))
+        return cls(int(found[1]), int(found[2]), found[3]) if found else cls()

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import re
+from collections.abc import Iterable
 
 import torch
 
@@ -142,7 +143,14 @@ class DataPosition:
                 f"global batch of {self.global_batch}, which is right only if that batch has not changed."
             )
             return
-        self._check_fingerprint(stored.fingerprint, accept_data_change)
+        fixed = self.mixture.changed_by_a_fix(stored.mixture)
+        excused = {f"dataset {number + 1} windows" for number in fixed}
+        if any(stored.fingerprint.get(name) != self.fingerprint.get(name) for name in excused):
+            excused.add("weights")  # By default they follow the numbers of rows.
+        compared = {name: value for name, value in stored.fingerprint.items() if name not in excused}
+        self._check_fingerprint(compared, accept_data_change)
+        if fixed:
+            _warn(rows_changed(fixed.values()))
         if stored.global_batch != self.global_batch:
             left, before = max(self.max_steps - step, 0), max(stored.max_steps - step, 0)
             _warn(
@@ -188,6 +196,13 @@ def other_data(change: str) -> DifferentRun:
     return DifferentRun(
         f"The checkpoint's run cannot go on exactly, because this has changed: {change}. For a new run, give a new "
         "folder, such as --output_dir new-run. To resume anyway, add --accept_data_change."
+    )
+
+
+def rows_changed(corpora: Iterable[str]) -> str:
+    return (
+        f"A fix since this run began changes the rows of {', '.join(corpora)}. It goes on from the same sample, so it "
+        "may repeat or miss some text until the epoch ends."
     )
 
 

@@ -5,8 +5,10 @@ import functools
 import unicodedata
 
 import numpy as np
+import regex
 
-EDGE, SPACE, HAN, LOWER, UPPER, DIGIT, SYMBOL, PUNCTUATION, CLOSER, STOP, WIDE_STOP = range(11)
+# A `FULL_STOP` always ends a sentence. Whether a `STOP` or a `DOT` does depends on the text around it.
+EDGE, SPACE, HAN, LOWER, UPPER, DIGIT, SYMBOL, PUNCTUATION, CLOSER, STOP, DOT, FULL_STOP = range(12)
 
 _HAN_RANGES = ((0x3007, 0x3007), (0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF))
 
@@ -38,12 +40,14 @@ def kinds() -> np.ndarray:
     table[:0x10000] = [by_category.get(name) or by_class.get(name[0], SYMBOL) for name in categories]
     for first, last in _HAN_RANGES:
         table[first : last + 1] = HAN
+    every = text_of(np.arange(len(table), dtype=np.uint32))
     for characters, kind in [
         ("\0", EDGE),
         ("\t\n\v\f\r\x85", SPACE),
         ("$+<=>^`|~", PUNCTUATION),
-        (".!?;", STOP),
-        ("。！？；｡", WIDE_STOP),
+        ("".join(regex.findall(r"\p{Sentence_Terminal}", every)) + "；", FULL_STOP),
+        ("".join(regex.findall(r"\p{Sentence_Break=ATerm}", every)), DOT),
+        ("!?;", STOP),
     ]:
         table[code_points(characters)] = kind
     return table

@@ -1,6 +1,7 @@
 """--branch_from, and a longer --max_length."""
 
 import collections
+import itertools
 import json
 import shutil
 from unittest import mock
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers as tf
 
+from hf_pretrain.checkpointing.mixture_state import MixtureState
 from hf_pretrain.cli import main
 from hf_pretrain.training.run import TrainingRun
 
@@ -156,31 +158,51 @@ def test_files_that_the_parent_joined_get_no_weights(tmp_path, capsys):
     assert "joined its files" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("recipe", "more"), [("causal_lm", ""), ("causal_lm", "--streaming"), ("bart", "")])
-def test_no_text_is_repeated_or_lost_in_the_epoch(recipe, more, tmp_path):
-    """Each word occurs once. A branch changes the length, and a branch of that one changes it again.
-
-    If it streams, the first also adds a corpus that holds out a copy of a document in the parent's.
-    """
+@pytest.fixture
+def counted(tmp_path):
+    """A corpus in which each word occurs once, its flags, and a list of the words in each row that is trained on."""
     counting_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    texts = [" ".join(f"w{n}" for n in range(first, first + 57)) for first in range(105, 2900, 57)]
-    text, seen, stock = write_jsonl(tmp_path / "text.jsonl", texts), [], TrainingRun.add_micro_batch
+    texts = [" ".join(f"w{n}" for n in range(first, first + 200)) for first in range(105, 2800, 200)]
+    rows, stock = [], TrainingRun.add_micro_batch
 
     def note(run, batch, loss):
-        seen.extend(row[row >= 105].tolist() for row in batch["labels"])
+        rows.extend(row[row >= 105].tolist() for row in batch["labels"])
         stock(run, batch, loss)
 
+    more = f"--tokenizer_name {tmp_path}/tokenizer --max_length 16 --global_batch_size 32 --num_previews 0"
     with mock.patch.object(TrainingRun, "add_micro_batch", note):
-        more += f" --tokenizer_name {tmp_path}/tokenizer --max_steps 6 --num_previews 0 --regroup_by_length false"
-        assert run_recipe(recipe, flags(text, tmp_path / "a", more)) == 0
-        copies = write_jsonl(tmp_path / "best.jsonl", texts[20:30])
-        added = f"--train_file {text} {copies} --train_weights 1 0" * ("--streaming" in more)
-        assert branch(tmp_path / "a", tmp_path / "b", f"--max_length 50 --max_steps 10 {added}", recipe) == 0
-        assert run_recipe(recipe, ["--output_dir", tmp_path / "b", "--max_steps", 12]) == 0
-        assert branch(tmp_path / "b", tmp_path / "c", "--max_length 24 --max_steps 40", recipe) == 0
-    words = np.concatenate(seen)
-    assert len(set(words)) == 57 * (len(texts) - 1) < len(words)  # One document is held out.
-    assert collections.Counter(words[: len(set(words))]).most_common(1)[0][1] == 1
+        yield write_jsonl(tmp_path / "text.jsonl", texts), more, rows
+
+
+@pytest.mark.parametrize(("recipe", "more"), [("causal_lm", ""), ("causal_lm", "--streaming"), ("bart", "")])
+def test_late_in_an_epoch_longer_rows_are_whole_and_repeat_none_of_their_own(recipe, more, counted, tmp_path):
+    text, shared, rows = counted
+    assert run_recipe(recipe, flags(text, tmp_path / "a", f"{shared} {more} --max_steps 4")) == 0
+    rows.clear()
+    assert branch(tmp_path / "a", tmp_path / "b", "--max_length 64 --max_steps 6 --num_previews 0", recipe) == 0
+    assert run_recipe(recipe, ["--output_dir", tmp_path / "b", "--max_steps", 8, "--num_previews", 0]) == 0
+    jumps = [word for row in rows for before, word in itertools.pairwise(row) if word != before + 1]
+    assert len(rows) == 32 and np.median(list(map(len, rows))) > 60
+    assert all(word % 200 == 105 for word in jumps)  # Only to the start of a document.
+    assert collections.Counter(np.concatenate(rows)).most_common(1)[0][1] == 1
+
+
+@pytest.mark.parametrize("more", ["", "--streaming"])
+def test_a_stored_branch_whose_rows_had_gaps_resumes_and_says_so(more, counted, tmp_path, capsys):
+    text, shared, _ = counted
+    stock = MixtureState.state
+
+    def with_cuts(mixture, samples):
+        state = stock(mixture, samples)
+        (corpus,) = state["corpora"]
+        corpus.get("era", corpus).update(cuts=[[7, 20]], until=200)
+        return state
+
+    with mock.patch.object(MixtureState, "state", with_cuts):
+        assert run_recipe("causal_lm", flags(text, tmp_path / "a", f"{shared} {more} --max_steps 1")) == 0
+    for steps, lines in ((2, 1), (3, 0)):
+        assert run_recipe("causal_lm", ["--output_dir", tmp_path / "a", "--max_steps", steps, "--num_previews", 0]) == 0
+        assert capsys.readouterr().out.count("A fix since this run began changes the rows of text") == lines
 
 
 def assert_has_context(folder, length):

@@ -10,6 +10,7 @@ from ...errors import InputError
 from ...jit import kernel
 from ...storage import cached, digest
 from ...text.segmentation.boundaries import DOCUMENT, BoundaryFinder
+from ...text.segmentation.sentences import SENTENCE_ENDS
 from ...text.tokenization.vocabulary import Vocabulary
 from ..formats.arrays import DiskArray, StartsFromEnds, TokenFile, pack_levels
 from .concatenated import ConcatenatedTokens
@@ -34,7 +35,7 @@ def with_boundaries(file: TokenFile, vocabulary: Vocabulary) -> TokenFile:
                 offsets = np.unique([0, *np.flatnonzero(levels), len(tokens)])
                 out.write(pack_levels(find(tokens, offsets)[start - first :][:_CHUNK]))
 
-    path = cached(f"boundaries/{digest(file.tokens, vocabulary.fingerprint())}", build)
+    path = cached(f"boundaries/{digest(file.tokens, vocabulary.fingerprint(), SENTENCE_ENDS)}", build)
     return dataclasses.replace(file, boundaries=DiskArray.at(path, "<u1"))
 
 

@@ -1,12 +1,11 @@
 """A corpus cut into windows that fit a model."""
 
-import copy
+import dataclasses
 import functools
-import logging
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,16 +17,17 @@ from ...jit import kernel
 from ...storage import PathLike, digest
 from ...text.tokenization.vocabulary import Vocabulary
 from ..corpus.concatenated import ConcatenatedTokens
+from ..corpus.earlier_sentences import lacks_sentence_ends, vocabulary_to_check
+from ..corpus.end_tokens import with_end_tokens
 from ..corpus.indexes import sentence_windows, with_boundaries
 from ..corpus.token_corpus import TokenCorpus, open_corpus
+from ..formats.arrays import TokenFile
 from ..formats.foreign import check_ids
 from .sample import Rows, Sample
 from .start_tokens import StartTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-logger = logging.getLogger(__name__)
 
 
 class MemmapDataset:
@@ -43,7 +43,8 @@ class MemmapDataset:
         split: "tokens" cuts equal windows across documents, on a grid that a `SampleStream` shifts each epoch; the
             last one holds the remainder. "sentences" packs whole sentences of one document, without its end token.
         reserve: How many positions to leave for special tokens. By default 2 for "sentences" and 0 for "tokens".
-        tokenizer: If given, it is checked against the corpus, and used to find sentences in other tools' files.
+        tokenizer: If given, it is checked against the corpus. In other tools' files it finds the sentences, and gives
+            the end token for documents that have none.
         language: The mBART language code of these rows.
         spans: The (start, stop) token ranges to use. By default the whole corpus.
         start_token_id: For split="tokens": put this token before each document and each row. A causal model whose
@@ -75,37 +76,42 @@ class MemmapDataset:
         self.capacity = max_length - reserve
         self._spans = [(0, self.corpus.num_tokens)] if spans is None else sorted((int(a), int(b)) for a, b in spans)
 
-        files = self.corpus.files
+        files, read_spans = self.corpus.files, self._spans
         separator = next((manifest["separator"] for manifest in self.corpus.manifests.values()), None)
+        vocabulary = None if tokenizer is None else Vocabulary.of(tokenizer)
         self._vocab_size = None  # Set if the rows must be checked against it: `check_tokenizer` reads only a sample.
-        if tokenizer is not None:
-            vocabulary = Vocabulary.of(tokenizer)
+        if vocabulary is not None:
             self.corpus.check_tokenizer(vocabulary)
             separator = vocabulary.separator
             self._vocab_size = len(vocabulary) if any(file.format != "hf_pretrain" for file in files) else None
-            if split == "sentences":
-                files = [with_boundaries(file, vocabulary) for file in files]
+        if split == "sentences":
+            files = _with_sentences(self.corpus, vocabulary)
+        elif vocabulary is not None:
+            files, read_spans = with_end_tokens(files, self._spans, vocabulary)
 
         self._start_tokens = None
         if start_token_id is not None:
             if split != "tokens" or self.capacity < 2:
                 raise InputError("start_token_id needs split='tokens' and rows of 2 tokens or more.")
-            self._start_tokens = StartTokens(files, self._spans, start_token_id, separator)
+            self._start_tokens = StartTokens(files, read_spans, start_token_id, separator)
             files, self.capacity = self._start_tokens.files, self.capacity - 1
-        self._concatenated = ConcatenatedTokens(files, self._spans)
+        self._concatenated = ConcatenatedTokens(files, read_spans)
         self.num_tokens = (self._start_tokens or self._concatenated).length
-
-        self._separator = separator
-        if split == "sentences" and not self._concatenated.segmented:
-            logger.warning(
-                "%s marks no sentences, so windows are cut by length. Pass tokenizer= to find them.", self.corpus.path
-            )
         if split == "tokens" and self.num_tokens < self.capacity and spans is None:
             raise InputError(
                 f"{self.corpus.path} has {self.num_tokens} tokens, fewer than one window of {self.capacity}. "
                 "Give more text, or a smaller max_length."
             )
-        self._cut()
+
+        self._index = None
+        if split == "sentences":
+            identity = [[file.tokens, file.boundaries] for file in files], self._spans
+            self._index = sentence_windows(
+                self._concatenated, self.capacity, separator, identity, self.corpus.index_folder
+            )
+        # A step that is coprime to the window visits every offset, and near the golden ratio it spreads them evenly.
+        steps = range(round(0.618 * self.capacity), self.capacity + 2)
+        self._grid_step = next(step for step in steps if math.gcd(step, self.capacity) == 1)
 
     def __len__(self) -> int:
         return ceil_div(self.num_tokens, self.capacity) if self._index is None else self._index.length // 2
@@ -119,26 +125,10 @@ class MemmapDataset:
 
     def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> list[Sample]:
         """The windows as they are in the given epochs. This is how a `SampleStream` reads them."""
-        rows = self.read(*self.stretches(indices, epochs), keys)
+        rows = self._read(*self._extents(indices, epochs), keys)
         if self._vocab_size is not None:
             check_ids(self.corpus.path, rows.tokens, self._vocab_size)
         return rows.samples()
-
-    def stretches(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The text of these windows: each stretch's start, its length, and its place in `indices`."""
-        return *self._extents(indices, epochs), np.arange(len(indices))
-
-    def read(self, starts: np.ndarray, lengths: np.ndarray, rows: np.ndarray, keys: np.ndarray | None) -> Rows:
-        """The rows that `stretches` describes."""
-        concatenated = self._concatenated
-        languages = None if self.language is None else [self.language] * len(rows)
-        if self._start_tokens is not None:
-            read = self._start_tokens.read(concatenated, starts, lengths)
-            return Rows(*read, concatenated.segmented, keys, languages)
-        pieces, offsets = concatenated.locate(starts, lengths)
-        size = int(offsets[-1])
-        boundaries = functools.partial(concatenated.boundaries, pieces, size)
-        return Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
 
     def lengths(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The lengths of what `draw` would give, without reading it."""
@@ -150,28 +140,33 @@ class MemmapDataset:
             "windows": f"{len(self)} of up to {self.capacity} tokens, split by {self.split}",
         } | ({"start token": self._start_tokens.token} if self._start_tokens else {})
 
-    def with_capacity(self, capacity: int) -> Self:
-        """The same text, in windows of up to `capacity` tokens."""
-        other = copy.copy(self)
-        other.capacity = capacity
-        other._cut()
-        return other
-
-    def _cut(self) -> None:
-        self._index = None
-        if self.split == "sentences":
-            identity = [[file.tokens, file.boundaries] for file in self._concatenated.files], self._spans
-            self._index = sentence_windows(
-                self._concatenated, self.capacity, self._separator, identity, self.corpus.index_folder
-            )
-        # A step that is coprime to the window visits every offset, and near the golden ratio it spreads them evenly.
-        steps = range(round(0.618 * self.capacity), self.capacity + 2)
-        self._grid_step = next(step for step in steps if math.gcd(step, self.capacity) == 1)
+    def _read(self, starts: np.ndarray, lengths: np.ndarray, keys: np.ndarray | None) -> Rows:
+        concatenated = self._concatenated
+        languages = None if self.language is None else [self.language] * len(starts)
+        if self._start_tokens is not None:
+            read = self._start_tokens.read(concatenated, starts, lengths)
+            return Rows(*read, concatenated.segmented, keys, languages)
+        pieces, offsets = concatenated.locate(starts, lengths)
+        size = int(offsets[-1])
+        boundaries = functools.partial(concatenated.boundaries, pieces, size)
+        return Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
 
     def _extents(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._index is None:
             return _grid(indices, epochs, self.capacity, self._grid_step, self.num_tokens)
         return self._index.values[2 * indices], self._index.values[2 * indices + 1]
+
+
+def _with_sentences(corpus: TokenCorpus, vocabulary: Vocabulary | None) -> list[TokenFile]:
+    files = corpus.files
+    if vocabulary is None and any(file.boundaries is None for file in files):
+        raise InputError(f"{corpus.path} marks no sentences. Pass tokenizer= to find them, or use split='tokens'.")
+    vocabulary = vocabulary or vocabulary_to_check(corpus.source)
+    if vocabulary is None:
+        return files
+    if lacks_sentence_ends(corpus.source, vocabulary):
+        files = [dataclasses.replace(file, boundaries=None) for file in files]
+    return [with_boundaries(file, vocabulary) for file in files]
 
 
 def text_digest(corpus: TokenCorpus, spans: Sequence[tuple[int, int]], language: str | None) -> str:

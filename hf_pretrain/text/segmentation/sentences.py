@@ -1,11 +1,12 @@
-"""Where sentences end in Chinese and Latin text."""
+"""Where sentences end: at Unicode's sentence terminals, unless one is part of a number, a name or an abbreviation."""
 
 import numpy as np
 
 from ...jit import kernel
-from ..characters import CLOSER, DIGIT, EDGE, HAN, LOWER, SPACE, STOP, UPPER, WIDE_STOP
+from ..characters import CLOSER, DIGIT, DOT, EDGE, FULL_STOP, HAN, LOWER, SPACE, STOP, UPPER
 
-_DOT, _SEMICOLON, _QUOTE, _APOSTROPHE, _NEWLINE, _ELLIPSIS, _I = (ord(character) for character in ".;\"'\n…I")
+SENTENCE_ENDS = "unicode"  # Names these rules in manifests and cache keys, so that what others found is not reused.
+_SEMICOLON, _QUOTE, _APOSTROPHE, _NEWLINE, _ELLIPSIS, _I = (ord(character) for character in ";\"'\n…I")
 
 
 def _packed(words: str) -> np.ndarray:
@@ -29,8 +30,8 @@ def sentence_starts(points: np.ndarray, kinds: np.ndarray) -> np.ndarray:
         end = at + 1
         ended = kind == EDGE
         if kind >= STOP:
-            end, in_quotes, wide = _run_end(points, kinds, at, in_quotes)
-            ended = wide or _ends_sentence(points, kinds, at, end, has_chinese, has_capital, has_letters)
+            end, in_quotes, is_full = _run_end(points, kinds, at, in_quotes)
+            ended = is_full or _ends_sentence(points, kinds, at, end, has_chinese, has_capital, has_letters)
         elif points[at] == _QUOTE:
             in_quotes = not in_quotes
         elif kind == EDGE or points[at] == _NEWLINE:
@@ -47,17 +48,17 @@ def sentence_starts(points: np.ndarray, kinds: np.ndarray) -> np.ndarray:
 
 @kernel
 def _run_end(points: np.ndarray, kinds: np.ndarray, at: int, in_quotes: bool) -> tuple[int, bool, bool]:
-    """Skip a run of stops, closing quotes and brackets. Also returns whether it had a Chinese stop."""
-    wide = False
+    """Skip a run of stops, closing quotes and brackets. Also returns whether it had a `FULL_STOP`."""
+    is_full = False
     while True:
         point = points[at]
         if point in (_QUOTE, _APOSTROPHE):  # A straight quote closes if one is open, or if no word follows.
             if not ((in_quotes and point == _QUOTE) or not HAN <= kinds[points[at + 1]] <= DIGIT):
-                return at, in_quotes, wide
+                return at, in_quotes, is_full
             in_quotes &= point != _QUOTE
         elif kinds[point] < CLOSER and point != _ELLIPSIS:
-            return at, in_quotes, wide
-        wide |= kinds[point] == WIDE_STOP
+            return at, in_quotes, is_full
+        is_full |= kinds[point] == FULL_STOP
         at += 1
 
 
@@ -65,7 +66,7 @@ def _run_end(points: np.ndarray, kinds: np.ndarray, at: int, in_quotes: bool) ->
 def _ends_sentence(
     points: np.ndarray, kinds: np.ndarray, at: int, end: int, has_chinese: bool, has_capital: bool, has_letters: bool
 ) -> bool:
-    """Whether the run of ASCII stops at `points[at:end]` ends a sentence. The flags describe the sentence so far."""
+    """Whether the run of stops and dots at `points[at:end]` ends a sentence. The flags describe the sentence so far."""
     following = end
     while kinds[points[following]] == SPACE:
         following += 1
@@ -74,11 +75,13 @@ def _ends_sentence(
         return has_chinese or after == HAN
     if kinds[points[at - 1]] == HAN:
         return True
+    if points[at] >= 0x80 and points[following] >= 0x80 and after == LOWER:
+        return True  # Japanese puts no space after a wide dot.
     if following == end and after != HAN and after != EDGE and not (has_chinese and after > DIGIT):
         return False  # 3.14, example.com, ?page=2
-    if has_capital and after == LOWER and kinds[points[end - 1]] != STOP:
+    if has_capital and after == LOWER and kinds[points[end - 1]] < STOP:
         return False  # "Why?" he asked.
-    if points[at] != _DOT or points[at + 1] == _DOT:
+    if kinds[points[at]] != DOT or kinds[points[at + 1]] == DOT:
         return True
     if not has_letters and kinds[points[at - 1]] == DIGIT:
         return False  # The number of an item in a list.
@@ -95,8 +98,8 @@ def _is_abbreviation(points: np.ndarray, kinds: np.ndarray, dot: int, following:
     after = kinds[points[following]]
     if dot - first == 1 and after != HAN:
         previous = first - 2 if kinds[points[first - 1]] == SPACE else first - 1
-        chain_continues = LOWER <= after <= UPPER and points[following + 1] == _DOT
-        in_chain = previous > 1 and points[previous] == _DOT and LOWER <= kinds[points[previous - 1]] <= UPPER
+        chain_continues = LOWER <= after <= UPPER and kinds[points[following + 1]] == DOT
+        in_chain = previous > 1 and kinds[points[previous]] == DOT and LOWER <= kinds[points[previous - 1]] <= UPPER
         in_chain = in_chain and not LOWER <= kinds[points[previous - 2]] <= UPPER
         if chain_continues or in_chain or (kinds[points[first]] == UPPER and points[first] != _I):
             return True  # e.g., U.S., J. Smith

@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -24,6 +25,10 @@ SENTENCES = [
     "Pi is 3.14, e.g. here.| It works; really!| Does it?!| Yes...| Fine",
     'Mr. Smith met J. Doe in the U.S. today.| "Why?" he asked.| (So did I.)| See Fig. 3 now',
     "red fox runs.| blue owl sits.| old cat naps",
+    "नाव निकली।| बारिश हुई॥| हम लौटे",
+    "کشتی چلی۔| بارش ہوئی؟| ہم لوٹے",
+    "ទូក ចេញ។|មេឃ ភ្លៀង៕|យើង",
+    "概述如下．|これです．|それは",
 ]
 
 
@@ -39,9 +44,22 @@ def pieces(encoder, text, level, bare=False):
 @pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize("kind", ["bpe", "wordpiece"])
 def test_sentences_end_where_a_reader_would_end_them(kind, bare):
-    encoder = Encoder(Vocabulary(train_tokenizer(SENTENCES, 261 if kind == "bpe" else 500, kind)))
+    encoder = Encoder(Vocabulary(train_tokenizer(SENTENCES, 261 if kind == "bpe" else 600, kind)))
     for marked in SENTENCES:
         assert pieces(encoder, marked.replace("|", ""), SENTENCE, bare) == marked.replace(" ", "").split("|")
+
+
+def test_a_wide_dot_in_a_number_or_a_name_ends_no_sentence():
+    encoder = Encoder(Vocabulary(train_tokenizer(SENTENCES, 261, "bpe")))
+    sentences = ["1．均值为1．38％。", "如Mr．Cat和Ｏ．Ｋ。"]
+    assert pieces(encoder, "".join(sentences), SENTENCE) == sentences
+
+
+def test_every_terminal_of_unicode_ends_a_sentence():
+    encoder = Encoder(Vocabulary(train_tokenizer(SENTENCES, 261, "bpe")))
+    terminals = regex.findall(r"\p{Sentence_Terminal}", "".join(map(chr, range(0x110000))))
+    sentences = [f"Word{terminal}" for terminal in terminals]
+    assert len(sentences) > 150 and pieces(encoder, " ".join(sentences), SENTENCE) == sentences
 
 
 @pytest.mark.parametrize("bare", [False, True])
