@@ -25,6 +25,8 @@ class SpecialTokenTemplate:
         if not self.after and end is not None:
             self.after = [end]
         self.languages: dict[str, int] = dict(getattr(tokenizer, "lang_code_to_id", {}))
+        if not self.languages and hasattr(tokenizer, "src_lang"):  # NLLB lists its codes only as special tokens.
+            self.languages = {code: tokenizer.convert_tokens_to_ids(code) for code in tokenizer.extra_special_tokens}
         roles = ("bos", "cls", "eos", "sep", "pad")
         self.ids = {getattr(tokenizer, f"{role}_token_id") for role in roles} - {None} | {*self.languages.values()}
 
@@ -33,7 +35,7 @@ class SpecialTokenTemplate:
 
     def language_id(self, language: str) -> int:
         if language not in self.languages:
-            known = ", ".join(self.languages) or "none: only mBART tokenizers do"
+            known = ", ".join(self.languages) or "none: only such tokenizers as mBART's do"
             raise InputError(f"The tokenizer has no language code {language!r}. It has {known}.")
         return self.languages[language]
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from ..checkpointing.checkpoint import Checkpoint
+from ..checkpointing.position import rows_changed
 from ..data.corpus.token_corpus import TokenCorpus
 from ..data.held_out.earlier import every_nth, spaced_blocks
 from ..data.held_out.record import HeldOut
@@ -132,11 +133,7 @@ class EarlierData:
             return checkpoint
         if self._has_same(["train_weights", "temperature"]):  # By default the shares follow the sizes.
             fingerprint["weights"] = train.fingerprint()["weights"]
-        logger.warning(
-            "A fix since this run began changes the rows of %s. It goes on from the same sample, so it may repeat or "
-            "miss some text until the epoch ends.",
-            ", ".join(changed),
-        )
+        logger.warning(rows_changed(changed))
         return dataclasses.replace(checkpoint, position=position._replace(fingerprint=fingerprint, mixture=mixture))
 
     def _recover(self, name: str, corpus: TokenCorpus, spans: Spans, separator: int | None) -> None:

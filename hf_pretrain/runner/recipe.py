@@ -54,6 +54,7 @@ from ..training.stopping import STOP_REQUESTS, Stopped
 from ..training.trainer import PretrainTrainer
 from .corpora import opened
 from .finish import final_evaluation, finish, is_saved, leave_if_stopped, save_final_model
+from .languages import adopt_languages, require_languages
 from .launch import Launch, as_process
 from .log import RunLogCallback, announce, log_stored_settings, logging_to, note_in_file, record, start_history
 from .long_context import log_longer_context
@@ -250,6 +251,10 @@ class Recipe(Generic[Arguments]):
         self, collator: Collator, split: Literal["tokens", "sentences"], languages: Sequence[str] | None = None
     ) -> Streams:
         """The streams to train and to evaluate on, in windows that fill the collator."""
+        if languages:
+            adopt_languages(collator, languages)
+        elif hasattr(self.args, "languages"):
+            require_languages(collator, self._checkpoint)
         train, self._held_out = self._data.windows(collator, split, languages)
         return train, self._held_out
 

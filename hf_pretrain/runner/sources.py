@@ -56,7 +56,8 @@ def named_sources(
         logger.info("No --train_file or --dataset_name was given, so the built-in text is used.")
         inputs = [_write_built_in(built_in)]
     for_training, for_validation = _selections(validation)
-    weighted = args.train_weights or args.temperature != 1 or args.stages or getattr(args, "languages", None)
+    has_languages = len(getattr(args, "languages", None) or []) > 1
+    weighted = args.train_weights or args.temperature != 1 or args.stages or has_languages
     if not weighted:
         inputs = _without_repeats(inputs, for_training)
     joins = record.get("pooled") or args.max_documents or len(inputs) > _MOST_CORPORA or any(map(_is_tiny, inputs))

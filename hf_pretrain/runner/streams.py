@@ -79,10 +79,13 @@ class RecipeData:
     ) -> Streams:
         self.is_used = True
         counts = {len(sources) for sources in (self.sources, self.validation) if sources}
-        if languages and counts != {len(languages)}:
-            raise InputError(f"Got {len(languages)} --languages. Give one for each --train_file and --validation_file.")
-        for language in languages or []:
-            collator.token_template.language_id(language)  # Refuses an unknown code before any text is prepared.
+        if languages and len(languages) == 1:
+            languages = list(languages) * max(counts)
+        elif languages and counts != {len(languages)}:
+            raise InputError(
+                f"Got {len(languages)} --languages. Give one for all files, or one for each --train_file and "
+                "--validation_file."
+            )
         starts = isinstance(collator, DataCollatorForCausalLM) and split == "tokens"
         start = ids_of(collator).start if starts else None
         cuts = {

@@ -34,6 +34,7 @@ from ...storage import (
 )
 from ...text.reading.documents import Documents, TextInputs
 from ...text.reading.records import DocumentUnit, FileFormat, Quoting, ReadOptions
+from ...text.segmentation.sentences import SENTENCE_ENDS
 from ...text.tokenization.tokenizers import TOKENIZER_FILES, load_tokenizer
 from ..corpus.integrity import is_intact
 from ..corpus.manifest import FORMAT_VERSION, MANIFEST, WORK_FOLDER, part_name, read_manifest
@@ -271,6 +272,7 @@ class Preparation:
             },
             "dtype": np.dtype(self.encode.dtype).name,
             "separator": self.vocabulary.separator,
+            "sentence_ends": SENTENCE_ENDS,
             "sources": self.documents.names,
             **{name: sum(shard[name] for shard in shards) for name in ("documents", "tokens")},
             "unknown_tokens": counts["unknown_tokens"],

@@ -141,9 +141,6 @@ class SampleStream:
         counts = self.schedule.counts(position) if any(self._streamed) else []
         return [(number, one, counts[number]) for number, one in enumerate(self._streamed) if one]
 
-    def order_key(self, order_number: int) -> int:
-        return make_key(self.seed, "order", order_number)
-
     # Views. Each shares the datasets, and leaves this stream as it is.
 
     def sliced(self, offset: int, length: int) -> Self:
@@ -165,14 +162,11 @@ class SampleStream:
         view._place_stages(to_position, end_of_run)
         return view
 
-    def resumed(
-        self, position: int, segment: Segment, order_numbers: Sequence[int], datasets: Sequence[object]
-    ) -> Self:
+    def resumed(self, position: int, segment: Segment, order_numbers: Sequence[int]) -> Self:
         """With the stored `segment` up to `position`, and this stream's own mixtures from there on."""
         view = copy.copy(self)
         later = [(position, self.mixture_at(position)), *(change for change in self._changes if change[0] > position)]
         view.schedule = MixtureSchedule.of(later, earlier=[segment])
-        view.datasets = list(datasets)
         view._set_order(order_numbers)
         return view
 
@@ -184,7 +178,7 @@ class SampleStream:
     def _set_order(self, numbers: Sequence[int]) -> None:
         """Each dataset's number seeds its shuffle, and stays with it when other datasets come or go."""
         self.order_numbers = list(numbers)
-        self._order_keys = list(map(self.order_key, numbers))
+        self._order_keys = [make_key(self.seed, "order", number) for number in numbers]
 
     def _visit(self, indices: Sequence[int], read: Callable[..., Any]) -> list[Any]:
         """`read(dataset, rows, epochs, keys)` of each source, put back in the order of `indices`."""

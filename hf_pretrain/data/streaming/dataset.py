@@ -12,7 +12,6 @@ from ...interfaces import Json, MapDataset
 from ...rng import make_key
 from ...storage import digest
 from ..formats.arrays import unmap
-from ..sampling.remainder import Cuts, after_cuts
 from ..sampling.sample import Sample
 from ..sampling.stream import shuffled
 from ..sampling.windows import MemmapDataset
@@ -45,7 +44,6 @@ class EraDataset:
         self._starts = [EraStart(corpus)]
         self._eras: dict[EraStart, Era] = {}
         self._open: dict[EraStart, MemmapDataset] = {}
-        self._cuts: dict[int, Cuts] = {}  # For the era in which a branch has changed the windows, by its number.
         self._epoch: int | None = None
 
     def __len__(self) -> int:
@@ -95,8 +93,7 @@ class EraDataset:
         start = self._nearest(rows)
         while (era := self._eras.get(start) or self._cache.describe(start)) and era.next and era.next.first <= rows:
             start = self._note(era.next)
-        cuts = {"cuts": self._cuts[start.number]} if start.number in self._cuts else {}
-        return {"order": self._maker.order, "start": start[1:]} | cuts
+        return {"order": self._maker.order, "start": start[1:]}
 
     def remember(self, memo: Json, rows: int) -> None:
         """Take a `memo` that was made after `rows`. If the files have changed since, a new epoch begins there."""
@@ -105,22 +102,14 @@ class EraDataset:
             logger.warning("%s has changed, so it begins a new epoch.", self._maker.source.name)
             start = EraStart(start.corpus, start.number + 1, rows, start.epoch + 1)
         self._starts = [known for known in self._starts if known.first < start.first] + [start]
-        if "cuts" in memo and memo["order"] == self._maker.order:
-            self._cuts, self._open = {start.number: memo["cuts"]}, {}
 
-    def recut(self, rows: int, capacity: int) -> int:
-        """After `remember`, if those `rows` were windows of another `capacity`. Returns the row to go on at."""
-        start, drawn = self._starts[-1], rows - self._starts[-1].first
-        earlier, self._cuts, self._open = self._cuts, {}, {}
-        while True:  # The memo may be of an earlier era.
-            era = self._cache.wait(start)
-            assert era is not None
-            old = len(self._read(era, lambda windows: windows.with_capacity(capacity))) if era.rows else 0
-            if era.next is None or drawn < old:
-                break
-            start, drawn = self._note(era.next), drawn - old
-        self._cuts, self._open = {start.number: [*earlier.get(start.number, []), [capacity, drawn]]}, {}
-        return start.first + self._read(era, lambda windows: windows.first_draw)
+    def skip_era(self, row: int) -> None:
+        """After `remember`: leave the rest of that era, and let the next one begin at `row`, which is above 0."""
+        start = self._starts[-1]
+        era = self._cache.wait(start)
+        assert era is not None
+        following = era.next or start._replace(number=start.number + 1)
+        self._starts = [EraStart(start.corpus), following._replace(first=row)]
 
     def _visit(self, indices: np.ndarray, read: Callable[..., list[Result]]) -> list[Result]:
         """`read(windows, rows, shifts, slots)` of each era, put back in the order of `indices`."""
@@ -148,7 +137,6 @@ class EraDataset:
         unmap(self._cache.folder)  # A deleted file takes its space for as long as it is mapped.
         windows = self._maker.windows(self._cache.folder / str(start))
         assert windows is not None
-        windows = after_cuts(windows, self._cuts.get(start.number, []), self._key(start))
         self._open = dict([*self._open.items(), (start, windows)][-_OPEN_ERAS:])
         return windows
 

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...interfaces import Json
 from ...storage import cached, digest, pack_numbers, read_json, unpack_numbers, write_json
 from ...text.lots import lot_of
+from ...text.segmentation.sentences import SENTENCE_ENDS
 from ...text.tokenization.vocabulary import Vocabulary
 from ..corpus.token_corpus import TokenCorpus
 from ..held_out.record import HeldOut
@@ -31,7 +32,7 @@ _WHERE = "where.json"
 def identity_of(source: StreamSource, tokenizer: "PreTrainedTokenizerBase") -> str:
     """A cache key for the source's tokens."""
     vocabulary = Vocabulary.of(tokenizer)
-    return digest(source.cache_key, vocabulary.fingerprint(), vocabulary.spec)
+    return digest(source.cache_key, vocabulary.fingerprint(), vocabulary.spec, SENTENCE_ENDS)
 
 
 @dataclasses.dataclass

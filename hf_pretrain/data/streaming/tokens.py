@@ -14,6 +14,7 @@ from ...text.reading.documents import Document
 from ...text.segmentation.boundaries import DOCUMENT
 from ...text.tokenization.vocabulary import Vocabulary, offsets_of
 from ..corpus.concatenated import ConcatenatedTokens, document_offsets
+from ..corpus.earlier_sentences import lacks_sentence_ends
 from ..corpus.integrity import ALWAYS_VERIFIED_TOKENS, verify
 from ..corpus.token_files import TokenFiles
 from ..formats.arrays import TokenFile
@@ -47,6 +48,8 @@ class TokenSource(StreamSource):
         self.is_segmented = needs_sentences or len(files.shards) == len(files.sizes)
         self._opened: dict[AnyPath, TokenFile] = {}
         super().__init__(files.name, files.sizes, [str(files.dtype), self._start, self._finds_sentences])
+        if needs_sentences and lacks_sentence_ends(files, vocabulary):  # Not in the settings, which stored runs have.
+            self._finds_sentences = True
 
     def version(self, path: AnyPath) -> str | None:
         return self._files.shards[path]["digest"] if path in self._files.shards else super().version(path)

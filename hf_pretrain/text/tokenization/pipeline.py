@@ -22,7 +22,7 @@ _SETTINGS = (
 def with_published_rules(tokenizer: "PreTrainedTokenizerBase", published: Tokenizer) -> "PreTrainedTokenizerBase":
     """A tokenizer that cuts text as the `published` file does. It is `tokenizer` itself if that does so already."""
     loaded = tokenizer.backend_tokenizer
-    if getattr(tokenizer, "lang_code_to_id", None):  # Only mBART's own classes know its languages.
+    if hasattr(tokenizer, "src_lang"):  # Only the own classes of mBART and NLLB know their languages.
         return tokenizer
     if all(isinstance(one.normalizer, normalizers.BertNormalizer) for one in (loaded, published)):
         published.normalizer = loaded.normalizer  # `tokenizer_config.json` sets it, with such as do_lower_case.
