@@ -115,10 +115,11 @@ class MixtureState:
         recuts = branches and drawn and _text(stored["fingerprint"]) == _text(now)
         recuts = recuts and before.capacity != windows.capacity
         if isinstance(dataset, StreamedDataset) and "era" in stored:
-            dataset.remember(stored["era"], drawn)
-            if recuts:
-                drawn = ceil_div(drawn * before.capacity, windows.capacity)
-                dataset.skip_era(drawn)
+            following = dataset.remember(stored["era"], drawn)
+            if not recuts:
+                return following
+            drawn = ceil_div(drawn * before.capacity, windows.capacity)
+            dataset.skip_era(drawn)
         elif recuts and before.rows:
             drawn = ceil_div(drawn, before.rows) * windows.rows
         return drawn

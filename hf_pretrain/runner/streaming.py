@@ -81,7 +81,7 @@ class StreamedCorpora:
     tokenizer: PreTrainedTokenizerBase
     sources: Mapping[str, StreamSource]
     record: Json
-    memos: Sequence[Json]  # Where each corpus of a resumed run has stopped.
+    stopped: Sequence[Json]  # The corpora of a resumed run, each with the place where it has stopped.
 
     def __post_init__(self) -> None:
         self._eras = self.record.setdefault("eras", {})
@@ -125,7 +125,7 @@ class StreamedCorpora:
             for name, source in self.sources.items()
         ]
         for number, maker in enumerate(makers):
-            maker.begun = begun_era(maker, number, self.memos)
+            maker.begun = begun_era(maker, number, self.stopped)
         stand_ins = [self._stand_in(maker) for maker in makers]
         inputs = [[one.order, identity_of(one.source, self.tokenizer), list(one.begun.items())] for one in makers]
         self.key = digest(inputs, windows, keeps_out.key)

@@ -195,8 +195,7 @@ class RecipeData:
         streamed = functools.partial(as_stream_source, args=args, collator=collator, split=split, start=start)
         sources = {name: streamed(source, bool(args.streaming)) for name, source in self.sources.items()}
         validation = {name: streamed(source, True) for name, source in self.validation.items()}
-        memos = [one["era"] for one in self._stored_corpora if "era" in one]
-        corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record, memos)
+        corpora = self._streamed = StreamedCorpora(args, tokenizer, sources, self.record, self._stored_corpora)
         samples = corpora.sampled(self._most_held_out)
         shares = self._shares(samples, lambda name: len(samples[name].at_hand) / samples[name].share_at_hand)
         held_out = corpora.held_out(samples, validation, shares, self._most_held_out)

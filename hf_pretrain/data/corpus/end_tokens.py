@@ -17,22 +17,23 @@ _MARKED_SHARE = 1 / 8  # An era has long documents in pieces, of which only the 
 Span = tuple[int, int]
 
 
-def with_end_tokens(
-    files: Sequence[TokenFile], spans: Sequence[Span], vocabulary: Vocabulary
-) -> tuple[list[TokenFile], list[Span]]:
-    """The files, with end tokens where they have none, and where the `spans` of their tokens now lie."""
-    ended = [_with_ends(file, vocabulary) for file in files]
-    stored_offsets = offsets_of([file.tokens.length for file in files]).tolist()
+def with_end_tokens(files: Sequence[TokenFile], vocabulary: Vocabulary) -> list[TokenFile]:
+    return [_with_ends(file, vocabulary) for file in files]
+
+
+def moved_spans(spans: Sequence[Span], stored: Sequence[TokenFile], ended: Sequence[TokenFile]) -> list[Span]:
+    """Where the `spans` of the `stored` files' tokens lie, once those are read `with_end_tokens`."""
+    stored_offsets = offsets_of([file.tokens.length for file in stored]).tolist()
     offsets = offsets_of([file.tokens.length for file in ended]).tolist()
 
     def moved(position: int) -> int:
         number = bisect.bisect_right(stored_offsets, position) - 1
         inside = position - stored_offsets[number]
-        if inside and ended[number] is not files[number]:
-            inside += bisect.bisect_right(cast(DocumentStarts, files[number].starts), inside) - 1
+        if inside and isinstance(ended[number].tokens, _EndedTokens):
+            inside += bisect.bisect_right(cast(DocumentStarts, stored[number].starts), inside) - 1
         return offsets[number] + inside
 
-    return ended, [(moved(start), moved(stop)) for start, stop in spans]
+    return [(moved(start), moved(stop)) for start, stop in spans]
 
 
 def _with_ends(file: TokenFile, vocabulary: Vocabulary) -> TokenFile:

@@ -53,6 +53,11 @@ class StartTokens:
         tokens, levels = (read(pieces, int(offsets[-1])) for read in (stored.tokens, stored.boundaries))
         return _insert_starts(tokens, offsets, levels, are_on_starts, self.token, self._per_document)
 
+    def position_of(self, span: int, token: int) -> int:
+        """Of a stored `token` in span number `span`, or of the start token before it."""
+        first, documents, _ = self._spans[span]
+        return self._offsets[span] + token - first + self._documents_before(token) - documents.start
+
     def _documents_before(self, token: int) -> int:
         documents = range(self._first_documents[-1] if self._per_document else 0)
         return bisect.bisect_left(documents, token, key=self._document_start)

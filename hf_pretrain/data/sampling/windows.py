@@ -15,10 +15,10 @@ from ...errors import InputError
 from ...interfaces import Json
 from ...jit import kernel
 from ...storage import PathLike, digest
-from ...text.tokenization.vocabulary import Vocabulary
+from ...text.tokenization.vocabulary import Vocabulary, offsets_of
 from ..corpus.concatenated import ConcatenatedTokens
 from ..corpus.earlier_sentences import lacks_sentence_ends, vocabulary_to_check
-from ..corpus.end_tokens import with_end_tokens
+from ..corpus.end_tokens import moved_spans, with_end_tokens
 from ..corpus.indexes import sentence_windows, with_boundaries
 from ..corpus.token_corpus import TokenCorpus, open_corpus
 from ..formats.arrays import TokenFile
@@ -76,7 +76,7 @@ class MemmapDataset:
         self.capacity = max_length - reserve
         self._spans = [(0, self.corpus.num_tokens)] if spans is None else sorted((int(a), int(b)) for a, b in spans)
 
-        files, read_spans = self.corpus.files, self._spans
+        files = self.corpus.files
         separator = next((manifest["separator"] for manifest in self.corpus.manifests.values()), None)
         vocabulary = None if tokenizer is None else Vocabulary.of(tokenizer)
         self._vocab_size = None  # Set if the rows must be checked against it: `check_tokenizer` reads only a sample.
@@ -87,7 +87,8 @@ class MemmapDataset:
         if split == "sentences":
             files = _with_sentences(self.corpus, vocabulary)
         elif vocabulary is not None:
-            files, read_spans = with_end_tokens(files, self._spans, vocabulary)
+            files = with_end_tokens(files, vocabulary)
+        read_spans = moved_spans(self._spans, self.corpus.files, files)
 
         self._start_tokens = None
         if start_token_id is not None:
@@ -125,14 +126,31 @@ class MemmapDataset:
 
     def draw(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray | None) -> list[Sample]:
         """The windows as they are in the given epochs. This is how a `SampleStream` reads them."""
-        rows = self._read(*self._extents(indices, epochs), keys)
+        rows = self._read(*self.extents(indices, epochs), keys)
         if self._vocab_size is not None:
             check_ids(self.corpus.path, rows.tokens, self._vocab_size)
         return rows.samples()
 
     def lengths(self, indices: np.ndarray, epochs: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The lengths of what `draw` would give, without reading it."""
-        return self._extents(indices, epochs)[1]
+        return self.extents(indices, epochs)[1]
+
+    def extents(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's first position and length."""
+        if self._index is None:
+            return _grid(indices, epochs, self.capacity, self._grid_step, self.num_tokens)
+        return self._index.values[2 * indices], self._index.values[2 * indices + 1]
+
+    def positions_of(self, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+        """Each start and stop of these sorted spans of the corpus, counted as `extents` counts."""
+        files = self._concatenated.files
+        edges = np.array(moved_spans(spans, self.corpus.files, files), np.int64).ravel()
+        starts, stops = np.array(moved_spans(self._spans, self.corpus.files, files), np.int64).T
+        within = np.maximum(np.searchsorted(starts, edges, "right") - 1, 0)
+        edges = np.clip(edges, starts[within], stops[within])
+        if self._start_tokens is not None:
+            return np.array(list(map(self._start_tokens.position_of, within.tolist(), edges.tolist())))
+        return offsets_of(stops - starts)[within] + edges - starts[within]
 
     def fingerprint(self) -> Json:
         return {
@@ -150,11 +168,6 @@ class MemmapDataset:
         size = int(offsets[-1])
         boundaries = functools.partial(concatenated.boundaries, pieces, size)
         return Rows(concatenated.tokens(pieces, size), offsets, boundaries, concatenated.segmented, keys, languages)
-
-    def _extents(self, indices: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._index is None:
-            return _grid(indices, epochs, self.capacity, self._grid_step, self.num_tokens)
-        return self._index.values[2 * indices], self._index.values[2 * indices + 1]
 
 
 def _with_sentences(corpus: TokenCorpus, vocabulary: Vocabulary | None) -> list[TokenFile]:

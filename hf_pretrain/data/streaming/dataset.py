@@ -2,7 +2,7 @@
 
 import bisect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,11 +12,13 @@ from ...interfaces import Json, MapDataset
 from ...rng import make_key
 from ...storage import digest
 from ..formats.arrays import unmap
+from ..held_out.avoiding import AvoidingWindows
+from ..held_out.spans import unpack_spans
 from ..sampling.sample import Sample
 from ..sampling.stream import shuffled
 from ..sampling.windows import MemmapDataset
 from .cache import EraCache
-from .eras import Era, EraStart
+from .eras import Era, EraMaker, EraStart, Removal
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class EraDataset:
         self._eras: dict[EraStart, Era] = {}
         self._open: dict[EraStart, MemmapDataset] = {}
         self._epoch: int | None = None
+        self._avoiding_since = 0  # The draw of the begun era from which today's filter applies.
 
     def __len__(self) -> int:
         return self.rows
@@ -64,7 +67,7 @@ class EraDataset:
         return np.array(self._visit(indices, lambda windows, rows, shifts, _: [*windows.lengths(rows, shifts, keys)]))
 
     def fingerprint(self) -> Json:
-        return {"text": digest(list(self._maker.source.pins.values()), self._maker.source.settings)} | self._windows
+        return {"text": _text_of(self._maker)} | self._windows
 
     def first_era(self) -> tuple[Era, MemmapDataset]:
         """The first that has rows."""
@@ -93,15 +96,31 @@ class EraDataset:
         start = self._nearest(rows)
         while (era := self._eras.get(start) or self._cache.describe(start)) and era.next and era.next.first <= rows:
             start = self._note(era.next)
-        return {"order": self._maker.order, "start": start[1:]}
+        memo: Json = {"order": self._maker.order, "start": start[1:]}
+        removal = era.removal if era else self._maker.begun.get(start)
+        if removal and rows > start.first:
+            memo |= {"removal": removal, "avoids": [self._maker.held_out.key, self._avoiding_since]}
+        return memo
 
-    def remember(self, memo: Json, rows: int) -> None:
-        """Take a `memo` that was made after `rows`. If the files have changed since, a new epoch begins there."""
+    def remember(self, memo: Json, rows: int) -> int:
+        """Take a `memo` that was made after `rows`, and return the row to go on at.
+
+        If the files have changed since, a new epoch begins. If more is held out, the era has that many fewer rows left.
+        """
         start = EraStart(self._starts[0].corpus, *memo["start"])
         if memo["order"] != self._maker.order:
             logger.warning("%s has changed, so it begins a new epoch.", self._maker.source.name)
             start = EraStart(start.corpus, start.number + 1, rows, start.epoch + 1)
         self._starts = [known for known in self._starts if known.first < start.first] + [start]
+        if start not in self._maker.begun:
+            return rows
+        self._open = {}
+        key, self._avoiding_since = memo["avoids"]
+        if key == self._maker.held_out.key:
+            return rows
+        self._avoiding_since = rows - start.first
+        windows = self._read(self._era_of(start.first), lambda windows: windows)
+        return rows + windows.skipped if isinstance(windows, AvoidingWindows) else rows
 
     def skip_era(self, row: int) -> None:
         """After `remember`: leave the rest of that era, and let the next one begin at `row`, which is above 0."""
@@ -127,16 +146,19 @@ class EraDataset:
         for _ in range(_TRIES):
             is_open = era.start in self._open or not self._cache.wait(era.start)
             try:
-                return read(self._open[era.start] if is_open else self._opened(era.start), *arguments)
+                return read(self._open[era.start] if is_open else self._opened(era), *arguments)
             except (OSError, InputError) as error:
                 self._open.pop(era.start, None)
                 failure = error
         raise failure
 
-    def _opened(self, start: EraStart) -> MemmapDataset:
+    def _opened(self, era: Era) -> MemmapDataset:
+        start = era.start
         unmap(self._cache.folder)  # A deleted file takes its space for as long as it is mapped.
         windows = self._maker.windows(self._cache.folder / str(start))
         assert windows is not None
+        if avoided := unpack_spans(era.avoided):
+            windows = AvoidingWindows(windows, avoided, self._key(start), self._avoiding_since)
         self._open = dict([*self._open.items(), (start, windows)][-_OPEN_ERAS:])
         return windows
 
@@ -166,3 +188,17 @@ class EraDataset:
     def _note(self, start: EraStart) -> EraStart:
         bisect.insort_right(self._starts, start, key=lambda start: start.first)
         return start
+
+
+def begun_era(maker: EraMaker, number: int, stored: Sequence[Json]) -> dict[EraStart, Removal]:
+    """The era of corpus `number` in which a run has stopped, if another filter made it. `stored` has its corpora."""
+    for corpus in stored:
+        memo = corpus.get("era", {})
+        if "removal" in memo and memo["order"] == maker.order and corpus["fingerprint"]["text"] == _text_of(maker):
+            removal = Removal(*memo["removal"])
+            return {} if removal.filter == maker.held_out.key else {EraStart(number, *memo["start"]): removal}
+    return {}
+
+
+def _text_of(maker: EraMaker) -> str:
+    return digest(list(maker.source.pins.values()), maker.source.settings)

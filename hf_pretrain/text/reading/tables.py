@@ -199,6 +199,22 @@ def row_groups(path: AnyPath) -> list[RowGroup]:
     return _row_groups(path, stamp(path))
 
 
+def text_bytes(path: AnyPath, options: ReadOptions, groups: range) -> int:
+    """What a Parquet file states of the size of its text columns. A text that it repeats may count only once."""
+    import pyarrow.parquet as pq
+
+    with open_bytes(path) as file, _arrow_errors(path, "Parquet"):
+        metadata = pq.read_metadata(file)
+    columns = _columns_named(metadata, _columns_to_read(metadata.schema.to_arrow_schema(), options))
+    return sum(_sizes(metadata.row_group(group), columns)[1] for group in groups)
+
+
+def _columns_to_read(schema: "pa.Schema", options: ReadOptions) -> list[str]:
+    """If none holds the text, all of them, for the error message."""
+    column = find_column({field.name: _blank(field.type) for field in schema}, options.columns)
+    return list(dict.fromkeys(keys[0] for keys in column)) if column else schema.names
+
+
 def _sizes(group: "pq.RowGroupMetaData", columns: Iterable[int]) -> tuple[int, int]:
     chunks = list(map(group.column, columns))
     return sum(one.total_compressed_size for one in chunks), sum(one.total_uncompressed_size for one in chunks)
@@ -257,11 +273,6 @@ def arrow_records(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def columns_in(schema: pa.Schema) -> list[str]:
-        """The columns to read. If none holds the text, all of them, for the error message."""
-        column = find_column({field.name: _blank(field.type) for field in schema}, options.columns)
-        return list(dict.fromkeys(keys[0] for keys in column)) if column else schema.names
-
     with open_bytes(path) as file:
         random_access = file.read(6) == b"ARROW1"
     first = 1
@@ -269,7 +280,7 @@ def arrow_records(
         if parquet:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             schema = table.schema_arrow
-            groups, names = groups or range(table.num_row_groups), columns_in(schema)
+            groups, names = groups or range(table.num_row_groups), _columns_to_read(schema, options)
             columns = _columns_named(table.metadata, names)
             chunks = (table.metadata.row_group(group).column(number) for group in groups for number in columns)
             will_read(file, map(_bytes_of, chunks), at_once=len(columns))
@@ -281,7 +292,7 @@ def arrow_records(
         else:
             batches = pa.ipc.open_stream(file)
             schema = batches.schema
-        names, blank = columns_in(schema), {field.name: _blank(field.type) for field in schema}
+        names, blank = _columns_to_read(schema, options), {field.name: _blank(field.type) for field in schema}
         slices = (batch.select(names)[at : at + 256] for batch in batches for at in range(0, len(batch), 256))
         rows = enumerate(itertools.chain.from_iterable(rows.to_pylist() for rows in slices), first)
         if (column := find_column(blank, options.columns)) is None:

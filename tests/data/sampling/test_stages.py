@@ -108,7 +108,7 @@ def test_start_tokens_begin_each_document_and_row_and_displace_nothing(length, c
     for epoch in (0, 3):
         numbers = np.arange(len(windows))
         rows = windows.draw(numbers, numbers * 0 + epoch, None)
-        for row, first, size in zip(rows, *windows._extents(numbers, numbers * 0 + epoch), strict=True):
+        for row, first, size in zip(rows, *windows.extents(numbers, numbers * 0 + epoch), strict=True):
             text = (expected * 2)[first : first + size]
             assert row["input_ids"].tolist() == [start] * (text[0] != start) + text
             assert ((row.boundaries == 3) == (row["input_ids"] == start)).all()
