@@ -26,7 +26,7 @@ class SpecialTokenTemplate:
             self.after = [end]
         self.languages: dict[str, int] = dict(getattr(tokenizer, "lang_code_to_id", {}))
         if not self.languages and hasattr(tokenizer, "src_lang"):  # NLLB lists its codes only as special tokens.
-            self.languages = {code: tokenizer.convert_tokens_to_ids(code) for code in tokenizer.extra_special_tokens}
+            self.languages = dict(zip(tokenizer.extra_special_tokens, tokenizer.extra_special_tokens_ids, strict=True))
         roles = ("bos", "cls", "eos", "sep", "pad")
         self.ids = {getattr(tokenizer, f"{role}_token_id") for role in roles} - {None} | {*self.languages.values()}
 

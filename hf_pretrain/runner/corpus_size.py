@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
+from typing import cast
 
 from ..data.corpus.token_corpus import open_corpus
 from ..data.corpus.token_files import TokenFiles
@@ -76,7 +77,7 @@ class TextSample(NamedInput):
         read = first_documents(documents, self._size)
         if next(documents, None) is None:
             return read, 1.0
-        lengths = [len(one) for one in source.sources if isinstance(one, Sized)]
+        lengths = [len(cast(Sized, one)) for one in source.sources if isinstance(one, Sized)]
         total = source.options.max_documents or (sum(lengths) if len(lengths) == len(source.sources) else None)
         return read, total and len(read) / total
 

@@ -71,10 +71,9 @@ def save_final_model(run: TrainingRun, save_plain: Callable[[], None], start: St
                 weights = full_state_dict(run.model, deepspeed=run.topology.is_deepspeed)
                 on_main(guarded(lambda: merged_copy(run.model, weights).save_pretrained(folder)))
             if not keeps_adapter:
+                earlier = folder / "adapter" / ADAPTER_WEIGHTS
                 on_main(guarded(lambda: remove(adapter)))
-                on_main(
-                    guarded(lambda: (folder / "adapter" / ADAPTER_WEIGHTS).unlink(missing_ok=True))
-                )  # An older one.
+                on_main(guarded(lambda: earlier.unlink(missing_ok=True)))
         save_tokenizer(folder)
         if start:
             on_main(guarded(lambda: start.carry_into(folder)))

@@ -98,7 +98,11 @@ class StreamedCorpora:
         return {name: self._sample(source, size, self._changed[name]) for name, source in self.sources.items()}
 
     def held_out(
-        self, corpora: Mapping[str, SampledCorpus], validation: Mapping[str, StreamSource], shares: Mapping[str, float], most: int
+        self,
+        corpora: Mapping[str, SampledCorpus],
+        validation: Mapping[str, StreamSource],
+        shares: Mapping[str, float],
+        most: int,
     ) -> HeldOutTexts:
         """A validation file keeps the size that it first had at hand, which decides what it keeps out of training."""
         sizes = self._eras.setdefault("validation_sizes", {})

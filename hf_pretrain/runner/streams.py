@@ -212,7 +212,7 @@ class RecipeData:
 
     @property
     def _most_held_out(self) -> int:
-        """Twice what is evaluated on, since some rows are boilerplate. More would only slow the start and the filter."""
+        """Twice what is evaluated on, since some rows are boilerplate. More would only slow the start."""
         return min(max(2 * self.args.max_eval_samples * self.args.max_length, _LEAST_HELD_OUT), _MOST_HELD_OUT)
 
     def _split(

@@ -265,7 +265,8 @@ class PretrainTrainer(ExtensibleTrainer):
     def create_optimizer(self, model: torch.nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is not None:
             return super().create_optimizer(model)
-        args, own, checkpoint = self.args, self.run.model, self.run.checkpoint and self.run.checkpoint.path
+        args, own = self.args, self.run.model
+        checkpoint = self.run.checkpoint.path if self.run.checkpoint else None
         if args.optimizer == "muon" or has_group_rates(args):
             self.optimizer = make_optimizer(own, args, checkpoint)
             return super().create_optimizer(model)

@@ -8,13 +8,13 @@ import shutil
 import datasets
 import numpy as np
 import pytest
+from hf_pretrain.data.held_out.recovery import find_again
+from hf_pretrain.data.held_out.split import Split, split_corpora
+from hf_pretrain.runner.held_out import choose_splits
 from transformers import AutoTokenizer
 
 import hf_pretrain as hp
-from hf_pretrain.data.held_out.recovery import find_again
 from hf_pretrain.data.held_out.selection import hold_out
-from hf_pretrain.data.held_out.split import Split, split_corpora
-from hf_pretrain.runner.held_out import choose_splits
 
 from ..crawl import edited, make_crawl
 from ..launching import final_weights, flags, run_recipe

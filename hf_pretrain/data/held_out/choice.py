@@ -162,7 +162,9 @@ class HeldOutTexts:
         corpora = [[name, one.at_hand.fingerprint, one.share_at_hand] for name, one in self._corpora.items()]
         parts = [[name, part.text.fingerprint, part.record.common.tolist()] for name, part in self._parts.items()]
         earlier = self._earlier.tolist()
-        key = digest(corpora, parts, earlier, self.new, sorted(self._trained), self._shares, self._most, self._separator)
+        key = digest(
+            corpora, parts, earlier, self.new, sorted(self._trained), self._shares, self._most, self._separator
+        )
         for name, found in read_json(cached(f"samples/{key}", build)).items():
             is_doubtful = found["was_trained_on"] or self._cannot_tell(name)
             if name not in self._parts:

@@ -8,11 +8,12 @@ from typing import TypeVar
 import numpy as np
 
 from ...errors import InputError
-from ...interfaces import Json, MapDataset
+from ...interfaces import Json
 from ...rng import make_key
 from ...storage import digest
 from ..formats.arrays import unmap
 from ..held_out.avoiding import AvoidingWindows
+from ..held_out.rows import ChosenRows
 from ..held_out.spans import unpack_spans
 from ..sampling.sample import Sample
 from ..sampling.stream import shuffled
@@ -41,7 +42,7 @@ class EraDataset:
     num_tokens: int
     is_estimate: bool
 
-    def __init__(self, cache: EraCache, corpus: int, stand_in: MapDataset, windows: Json) -> None:
+    def __init__(self, cache: EraCache, corpus: int, stand_in: ChosenRows, windows: Json) -> None:
         self._cache, self._maker, self.stand_in, self._windows = cache, cache.makers[corpus], stand_in, windows
         self._starts = [EraStart(corpus)]
         self._eras: dict[EraStart, Era] = {}

@@ -62,7 +62,7 @@ def _are_siblings(one: _Name, other: _Name) -> bool:
 def _names_in(path: Path) -> Iterator[_Name]:
     file = unpacked(path)
     is_markdown = file.suffix == ".md"
-    stem = file.name if file.suffix[1:] in _SPLITS else file.stem  # As in childes.train.
+    stem = file.name if file.suffix[1:] in _SPLITS else file.name.removesuffix(file.suffix)  # As in childes.train.
     for part in path.parts[:-1] if is_markdown else [*path.parts[:-1], stem]:
         for found in _SPLIT.finditer(part):
             before = tuple(word for word in _SEPARATOR.split(part[: found.start()]) if word)

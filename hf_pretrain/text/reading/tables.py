@@ -276,6 +276,7 @@ def arrow_records(
     with open_bytes(path) as file:
         random_access = file.read(6) == b"ARROW1"
     first = 1
+    batches: Iterable[pa.RecordBatch]
     with open_bytes(path) as file, _arrow_errors(path, "Parquet" if parquet else "Arrow"):
         if parquet:
             table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -290,8 +291,8 @@ def arrow_records(
             table = pa.ipc.open_file(file)
             schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
         else:
-            batches = pa.ipc.open_stream(file)
-            schema = batches.schema
+            stream = pa.ipc.open_stream(file)
+            schema, batches = stream.schema, stream
         names, blank = _columns_to_read(schema, options), {field.name: _blank(field.type) for field in schema}
         slices = (batch.select(names)[at : at + 256] for batch in batches for at in range(0, len(batch), 256))
         rows = enumerate(itertools.chain.from_iterable(rows.to_pylist() for rows in slices), first)

@@ -28,7 +28,7 @@ def groups_by_shape(model: torch.nn.Module, args: PretrainArguments) -> Groups:
     tables = {id(one) for module in [*embeddings.values(), head] if module is not None for one in module.parameters()}
     rates = {}
     if has_group_rates(args):
-        rates[id(head.weight if hasattr(model, "lm_predictions") else head_matrix(model))] = "head"
+        rates[id(head.weight if head and hasattr(model, "lm_predictions") else head_matrix(model))] = "head"
         tokens = getattr(model, "get_input_embeddings", lambda: None)()
         for name, module in embeddings.items():
             if name.endswith(("embed_positions", "position_embeddings", "wpe")):
