@@ -31,9 +31,7 @@ class BartArguments(NoiseArguments, RecipeArguments):
     preset: Literal["paper", "fairseq", "mbart", "fengshen"] = flag(
         "paper", "The noise settings. Each noise flag overrides one of them."
     )
-    languages: list[str] | None = flag(
-        None, "Needed for mBART and NLLB: a language code, such as zh_CN, for all files or for each --train_file."
-    )
+    languages: list[str] | None = flag(None, "For mBART and NLLB: a code, such as zh_CN, for all or each file.")
 
     demo: ClassVar[dict[str, object]] = {"max_steps": 350, "max_length": 48, "vocab_size": 1500, "eval_steps": 0.5}
 

@@ -70,9 +70,12 @@ def passages(ids):
 
 
 def assert_same_weights(folder, other):
-    """Another CPU may round in another way. The gradient of a key's bias is nothing but such rounding."""
+    """Another CPU may round in another way. The gradient of a key's bias is nothing but such rounding.
+
+    Releases decayed `A_log`.
+    """
     ours, theirs = (load_file(one / "model.safetensors") for one in (folder, other))
-    names = [name for name in theirs if not name.endswith(("k_proj.bias", "key.bias"))]
+    names = [name for name in theirs if not name.endswith(("k_proj.bias", "key.bias", "A_log"))]
     for name in names:
         torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=1e-4, msg=name)
 

@@ -55,8 +55,10 @@ def weights_of(model: torch.nn.Module) -> list[Weight]:
     weights = []
     for path, parameter in model.named_parameters():
         name, owner = _WRAPPERS.sub("", f".{path}"), model.get_submodule(path.rpartition(".")[0])
-        role = tables.get(id(parameter)) or _role(name, full_shape(parameter), owner)
-        role = Role.TABLE if owner in in_head and role != Role.VECTOR else role
+        role = _role(name, full_shape(parameter), owner)
+        if owner in in_head and role != Role.VECTOR:
+            role = Role.TABLE
+        role = tables.get(id(parameter), role)
         weights.append(Weight(name[1:], parameter, role, shares.get(owner, 1)))
     return weights
 

@@ -48,7 +48,7 @@ class PretrainArguments(TrainingArguments):
     position_lr_ratio: float = flag(1.0, "The same for learned positions.")
     weight_decay: float = flag(0.01, "Decoupled weight decay. Biases, norms and state-space constants get none.")
     adam_beta2: float = flag(0.98, "Adam's beta2.")
-    optimizer: Literal["adamw", "muon"] = flag("adamw", "muon trains the hidden matrices, and AdamW all the rest.")
+    optimizer: Literal["adamw", "muon"] = flag("adamw", "With muon, AdamW still trains all but the hidden matrices.")
     muon_momentum: float = flag(0.95, "Muon's momentum. Short runs do better with a lower value.")
     lr_scheduler_type: str = flag("cosine", "cosine, linear, warmup_stable_decay, or another schedule of transformers.")
     warmup_steps: float = flag(0.05, "Steps of linear warm-up. Below 1, a fraction of the run.")

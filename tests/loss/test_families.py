@@ -102,11 +102,6 @@ def test_the_stock_trainer_is_refused_experts_with_no_balance_loss(tmp_path):
         tf.Trainer(model, args, collator, stream, compute_loss_func=hp.token_mean_loss).train()
 
 
-def test_weights_in_16_bits_are_warned_of(tmp_path, caplog):
-    hp.PretrainTrainer(make_model("llama", TOKENIZER).bfloat16(), arguments(tmp_path))
-    assert "many weights never move" in caplog.text
-
-
 def test_a_checkpoint_of_the_stock_trainer_gets_the_balance_loss(tmp_path):
     tokenizer = make_tokenizer("wordpiece")
     collator = hp.DataCollatorForCausalLM(tokenizer, 128)

@@ -267,9 +267,11 @@ def test_a_real_megatron_file_trains(real_data, tmp_path):
 
 @pytest.mark.parametrize("name", ["bart", "accelerate_loop"])
 def test_skipping_from_a_named_checkpoint_with_another_batch_and_restarts(name, tmp_path):
-    text, out = write_jsonl(tmp_path / "a.jsonl", CHINESE[:1] * 25), tmp_path / "out"
-    assert run_recipe(name, flags(text, out, "--num_train_epochs 1 --max_runtime 0.1")) == 75
-    more = "--num_train_epochs 1 --max_runtime 0.1 --gradient_accumulation_steps 2"
+    text, out = write_jsonl(tmp_path / "a.jsonl", CHINESE[:1] * 24), tmp_path / "out"
+    more = "--num_train_epochs 1 --max_runtime 0.1 --validation_share 0"
+    more += f" --validation_file {write_jsonl(tmp_path / 'other.jsonl', CHINESE[1:])}"
+    assert run_recipe(name, flags(text, out, more)) == 75
+    more += " --gradient_accumulation_steps 2"
     more += f" --skip_samples 5 --resume_from_checkpoint {out}/checkpoint-1"
     assert [run_recipe(name, flags(text, out, more)) for _ in range(3)] == [75, 75, 0]  # 4 + 8 + 8 + 8 of 24 rows.
     assert '"samples": 33' in (out / "checkpoint-4/trainer_state.json").read_text()

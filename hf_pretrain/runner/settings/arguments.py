@@ -110,7 +110,7 @@ class RecipeArguments(PretrainArguments):
     model_name_or_path: str | None = flag(None, "Continue pre-training this model: a Hub id or a folder.")
     config_name: str | None = flag(None, "Use this model's architecture, with random weights.")
     model_size: Literal["tiny", "small", "base", "large", "125m", "350m", "1b", "3b"] = flag(
-        "small", "Of a model from scratch. By default small, or on GPUs the size that the run's tokens suit."
+        "small", "Of a new model. On GPUs, by default what the run's tokens suit."
     )
     init: Literal["shaped", "normal"] = flag(
         "normal", "Initialise fresh weights by their role (shaped), or all with one normal distribution."
@@ -132,7 +132,7 @@ class RecipeArguments(PretrainArguments):
     lora_alpha: int = flag(32, "The adapters are scaled by lora_alpha / lora_r.")
     lora_dropout: float = flag(0.05, "The dropout rate of the adapters' inputs.")
     lora_target_modules: list[str] | None = flag(None, "The layers to adapt. By default all linear ones but the head.")
-    max_length: int = flag(512, "Tokens in a row, special tokens included. By default within the trained length.")
+    max_length: int = flag(512, "Tokens in a row, special tokens included.")
     pad_to_multiple_of: int | None = flag(None, "Pad rows to a multiple of this. By default up to 64 on a GPU.")
     torch_compile: bool | None = flag(  # type: ignore[assignment]
         None, "Compile the model's blocks. By default on a GPU, in a run of 100 steps or more."

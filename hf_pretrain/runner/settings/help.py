@@ -61,7 +61,7 @@ _STOCK_HELP = {
     "resume_from_checkpoint": "A checkpoint's folder or URL. By default the newest.",
     "seed": "The seed of the weights, the data order and the noise.",
     "max_steps": "The run's length in optimizer steps. 0 only evaluates.",
-    "num_train_epochs": "The run's length in passes over the data. The default repeats no corpus over 3 times.",
+    "num_train_epochs": "The run's length in passes over the data, if no other is given.",
     "per_device_train_batch_size": "Rows in a micro-batch, on each device. On a GPU, chosen by its memory.",
     "gradient_accumulation_steps": "Micro-batches in an optimizer step.",
     "report_to": "A tracker to log to, such as wandb or mlflow.",

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from ...errors import InputError, explain_remote_code, explain_unfinished_run, first_line
 from ..characters import is_han
-from ..lots import is_drawn, passages_of, sample_passages
+from ..lots import sample_passages
 from .pipeline import drop_token_types, for_prompts, with_published_rules
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ TOKENIZER_FILES = (  # What `save_pretrained` may write.
 ).split()
 _TRAINING_CHARS = 50_000_000  # More text than this barely changes a vocabulary.
 _SURVEYED_CHARS = 2_000_000
-_PASSAGE_CHARS = 10_000
 
 END_OF_TURN = "<|im_end|>"
 # ChatML. TRL's `assistant_only_loss` trains on what the `generation` block encloses.
@@ -101,11 +100,7 @@ def train_tokenizer(
     if causal:  # The BPE trainer's time and memory go by bytes, and Chinese has three for a character.
         limit *= characters.total() / sum(len(one.encode(errors="replace")) * n for one, n in characters.items())
 
-    def sample() -> Iterator[str]:
-        if total <= limit:
-            return iter(texts)
-        return (passage for passage in passages_of(texts, _PASSAGE_CHARS) if is_drawn(passage, limit / total))
-
+    sample = texts if total <= limit else sample_passages(texts, round(limit))
     train = _train_wordpiece if kind == "wordpiece" else _train_causal_bpe if causal else _train_bpe
     tokenizer = train(sample, vocab_size, list(extra_special_tokens))
     drop_token_types(tokenizer)
@@ -117,21 +112,19 @@ def _check_vocab_size(vocab_size: int, minimum: int) -> None:
         raise InputError(f"--vocab_size {vocab_size} leaves no room for text: give at least {minimum}.")
 
 
-def _train_bpe(sample: Callable[[], Iterator[str]], vocab_size: int, extra: list[str]) -> "PreTrainedTokenizerBase":
+def _train_bpe(sample: Iterable[str], vocab_size: int, extra: list[str]) -> "PreTrainedTokenizerBase":
     from transformers import PreTrainedTokenizerFast
 
     special = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend = _learn_merges(sample(), vocab_size, splitter, [*special.values(), *extra])
+    backend = _learn_merges(sample, vocab_size, splitter, [*special.values(), *extra])
     backend.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
     tokens: dict[str, Any] = {f"{role}_token": token for role, token in special.items()}
     tokens["mask_token"] = AddedToken("<mask>", lstrip=True, special=True)  # It hides a word and its space.
     return PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=extra, **tokens)
 
 
-def _train_causal_bpe(
-    sample: Callable[[], Iterator[str]], vocab_size: int, extra: list[str]
-) -> "PreTrainedTokenizerBase":
+def _train_causal_bpe(sample: Iterable[str], vocab_size: int, extra: list[str]) -> "PreTrainedTokenizerBase":
     """With no normalizer and no unknown token, every text decodes to itself."""
     from transformers import PreTrainedTokenizerFast
 
@@ -140,7 +133,7 @@ def _train_causal_bpe(
     # tokens, and cost a tiny model 1 to 3% more bits per byte.
     digits = pre_tokenizers.Digits(individual_digits=True)
     splitter = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
-    backend = _learn_merges(sample(), vocab_size, splitter, [end, pad, *extra], _CHAT_MARKUP)
+    backend = _learn_merges(sample, vocab_size, splitter, [end, pad, *extra], _CHAT_MARKUP)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token=end,
@@ -152,7 +145,7 @@ def _train_causal_bpe(
 
 
 def _learn_merges(
-    texts: Iterator[str],
+    texts: Iterable[str],
     vocab_size: int,
     splitter: pre_tokenizers.PreTokenizer,
     special: list[str],
@@ -174,9 +167,7 @@ def _learn_merges(
     return backend
 
 
-def _train_wordpiece(
-    sample: Callable[[], Iterator[str]], vocab_size: int, extra: list[str]
-) -> "PreTrainedTokenizerBase":
+def _train_wordpiece(sample: Iterable[str], vocab_size: int, extra: list[str]) -> "PreTrainedTokenizerBase":
     """Characters by frequency, then whole Latin words. The library's own trainer gives other ids on every run."""
     from transformers import BertTokenizer
 
@@ -184,7 +175,7 @@ def _train_wordpiece(
     _check_vocab_size(vocab_size, len(special) + 16)
     normalizer, splitter = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()
     words = collections.Counter[str]()
-    for text in sample():
+    for text in sample:
         words.update(word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
     pieces = collections.Counter[str]()
     for word, count in words.items():

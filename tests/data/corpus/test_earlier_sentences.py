@@ -11,7 +11,7 @@ import hf_pretrain as hp
 from hf_pretrain.data.corpus.token_files import TokenFiles
 from hf_pretrain.data.prepare import preparation
 from hf_pretrain.data.sampling import windows
-from hf_pretrain.data.streaming.sources import Counts, flattened
+from hf_pretrain.data.streaming.sources import Counts
 from hf_pretrain.data.streaming.tokens import TokenSource
 from hf_pretrain.text import characters
 from hf_pretrain.text.reading.files import Selection
@@ -60,7 +60,7 @@ def test_a_prepared_corpus_gets_its_sentences_whole_and_by_eras(tmp_path):
     for tokenizer in (TOKENIZER, None):
         assert levels(hp.MemmapDataset(tmp_path / "old", 32, split="sentences", tokenizer=tokenizer)) == wanted
     source = TokenSource(TokenFiles([tmp_path / "old"], None, Selection()), Vocabulary.of(TOKENIZER), None, True)
-    era = source.encoder(TOKENIZER)(flattened(source.sample(1 << 20)), Counts())
+    era = source.encoder(TOKENIZER)(source.sample(1 << 20).documents, Counts())
     assert era.levels[era.tokens != TOKENIZER.eos_token_id].tolist().count(SENTENCE) == 30
 
 

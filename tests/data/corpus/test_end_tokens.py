@@ -108,7 +108,7 @@ def test_a_recipe_trains_on_separated_documents(streaming, more, tmp_path):
 
 def test_a_run_that_had_no_end_tokens_resumes_and_says_so(more, tmp_path, capsys):
     words = flags(tmp_path / "a", tmp_path / "run", more)
-    with mock.patch.object(windows, "with_end_tokens", lambda files, spans, _: (files, spans)):
+    with mock.patch.object(windows, "with_end_tokens", lambda files, _: files):
         assert run_recipe("causal_lm", [*words, "--max_steps", 1]) == 0
     assert run_recipe("causal_lm", [*words, "--max_steps", 2]) == 0
     output = capsys.readouterr().out

@@ -8,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import DataCollatorForLanguageModeling, default_data_collator
 
-from hf_pretrain import InputError, MemmapDataset, Sample, SampleStream, TokenCorpus
+from hf_pretrain import InputError, MemmapDataset, Sample, SampleStream
 from hf_pretrain.data.corpus import indexes
-from hf_pretrain.data.formats.megatron import index_bytes
-from hf_pretrain.data.held_out.selection import hold_out
 from hf_pretrain.text.segmentation.boundaries import DOCUMENT, SENTENCE
 
 from ...parts import make_tokenizer
@@ -92,23 +90,3 @@ def test_a_huge_file_costs_no_private_memory_and_pickles_as_its_path(tmp_path):
     assert sum(len(sample["input_ids"]) for sample in stream.__getitems__(range(100))) == 51200
     assert private() - before < 20e6 and len(pickle.dumps(stream)) < 5000
     assert pickle.loads(pickle.dumps(stream))[7] == stream[7]
-
-
-@pytest.mark.parametrize("indexed", [True, False])
-def test_whole_documents_are_held_out(corpus, indexed, tmp_path):
-    tokens = np.concatenate(list(corpus))
-    np.save(tmp_path / "a.npy", tokens)
-    train, held = hold_out(corpus if indexed else TokenCorpus(tmp_path), 0.05, TOKENIZER.sep_token_id)
-    assert sorted(token for start, stop in train + held for token in range(start, stop)) == list(range(len(tokens)))
-    assert all(tokens[edge - 1] == TOKENIZER.sep_token_id for span in held for edge in span)
-    assert 0.05 <= sum(stop - start for start, stop in held) / len(tokens) < 0.12
-
-
-def test_of_long_documents_the_most_fitting_one_is_held_out(tmp_path, caplog):
-    def held(*sizes):
-        np.zeros(sum(sizes), "<u2").tofile(tmp_path / f"{len(sizes)}.bin")
-        (tmp_path / f"{len(sizes)}.idx").write_bytes(index_bytes(np.array(sizes), "<u2"))
-        return hold_out(TokenCorpus(tmp_path / str(len(sizes))), 0.02, None)[1]
-
-    assert held(30, 1100, 900) == [(0, 30)] and not caplog.text
-    assert held(1100, 900) == [(1100, 2000)] and "45%" in caplog.text

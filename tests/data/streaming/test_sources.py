@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import hf_pretrain as hp
 from hf_pretrain.data.corpus.token_files import TokenFiles
 from hf_pretrain.data.formats.megatron import index_bytes
-from hf_pretrain.data.held_out.copy_index import HeldOutFilter
+from hf_pretrain.data.held_out.filter import HeldOutFilter, Passages
 from hf_pretrain.data.streaming.eras import EraMaker, EraStart
 from hf_pretrain.data.streaming.stretches import Stretches
 from hf_pretrain.data.streaming.text import TextSource
@@ -27,7 +27,7 @@ from hf_pretrain.remote.paths import as_path
 from hf_pretrain.text.reading.documents import Documents
 from hf_pretrain.text.reading.files import Selection
 from hf_pretrain.text.reading.records import ReadOptions
-from hf_pretrain.text.tokenization.vocabulary import Vocabulary
+from hf_pretrain.text.tokenization.vocabulary import Vocabulary, concatenate
 
 from ...parts import ENGLISH, distinct_documents, make_tokenizer, write_jsonl
 from ...text.reading.test_documents import BROKEN, SAME, zstd
@@ -69,7 +69,9 @@ LARGE = {
 
 
 def maker_of(source, size=12_000, seed=0, held_out=()):
-    return EraMaker(source, TOKENIZER, HeldOutFilter(held_out, [], TOKENIZER.sep_token_id), None, size, seed)
+    end = TOKENIZER.sep_token_id
+    passages = Passages.together([Passages.of(*concatenate(list(corpus)), end) for corpus in held_out])
+    return EraMaker(source, TOKENIZER, HeldOutFilter(passages, [], end), None, size, seed)
 
 
 def eras(maker):

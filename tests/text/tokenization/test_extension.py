@@ -6,7 +6,7 @@ import transformers as tf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hf_pretrain import InputError, prepare
-from hf_pretrain.text.tokenization.extension import extend_vocabulary, sample_passages
+from hf_pretrain.text.tokenization.extension import extend_vocabulary
 from hf_pretrain.text.tokenization.merges import learn_pieces
 from hf_pretrain.text.tokenization.tokenizers import train_tokenizer
 from hf_pretrain.text.tokenization.unknown import add_unknown_characters
@@ -85,13 +85,6 @@ def test_a_tokenizer_of_whole_words_is_refused():
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     with pytest.raises(InputError, match="another kind"):
         extend_vocabulary(tf.PreTrainedTokenizerFast(tokenizer_object=backend), GREEK, 5)
-
-
-def test_the_sample_is_bounded_and_covers_every_corpus_to_its_end():
-    corpora = [[f"{n:05}" for n in range(10_000)], ["short"], ["a" * 100_000 + "b" * 100_000]]
-    sample = sample_passages(corpora, 45_000)
-    assert sample == sample_passages(corpora, 45_000) and sum(map(len, sample)) <= 45_000
-    assert {text[:2] for text in sample} == {*(f"0{n}" for n in range(10)), "sh", "aa", "bb"}
 
 
 @pytest.mark.parametrize("how", ["add_tokens", "characters", "extend"])
