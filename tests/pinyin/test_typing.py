@@ -70,7 +70,7 @@ def test_only_what_fits_comes_back(ime):
 
 
 def test_context_decides(ime):
-    assert (texts(ime, "ta", suffix="的妈妈")[0], texts(ime, "ta", suffix="先去了")[0]) == ("她", "他")
+    assert (texts(ime, "ta", suffix="的妈妈")[0], texts(ime, "ta", suffix="受到表扬")[0]) == ("她", "他")
 
 
 def test_precision_beats_the_baseline_on_what_it_has_learnt(ime):

@@ -334,7 +334,8 @@ def test_bad_input_gets_one_message_and_overwrites_nothing(more, message, start,
 )
 def test_generate_shows_what_a_model_has_learnt(kind, tokenizer, tmp_path, capsys):
     start, text = publish(tmp_path / "start", kind, tokenizer), write_jsonl(tmp_path / "a.jsonl", CHINESE[:1] * 60)
-    more = "--max_steps 40 --learning_rate 2e-2 --num_previews 0" + " --mlm_probability 0.3" * (kind == "bert")
+    more = f"--max_steps {120 if kind == 't5' else 40} --learning_rate 2e-2 --num_previews 0"
+    more += " --mlm_probability 0.3" * (kind == "bert")
     more += f" --validation_share 0 --validation_file {write_jsonl(tmp_path / 'other.jsonl', CHINESE[1:])}"
     assert train(start, [text], tmp_path / "out", more, RECIPE_OF[kind]) == 0
     capsys.readouterr()

@@ -122,7 +122,7 @@ def test_text_is_prepared_again_only_when_it_changes(tmp_path, capsys):
 
 def test_a_mixture_of_text_and_token_files(corpus, text_file, tmp_path, capsys):
     np.concatenate(list(corpus)).astype("<u2").tofile(tmp_path / "a.bin")
-    more = f"--dtype uint16 --tokenizer_name {corpus.path}/tokenizer --train_weights 2 1 1 --max_tokens 500"
+    more = f"--dtype uint16 --tokenizer_name {corpus.path}/tokenizer --train_weights 2 1 1 --max_tokens 2000"
     assert (
         run_recipe(
             "bart", [*flags(None, tmp_path / "out", more), "--train_file", text_file, corpus.path, tmp_path / "a.bin"]
@@ -130,7 +130,7 @@ def test_a_mixture_of_text_and_token_files(corpus, text_file, tmp_path, capsys):
         == 0
     )
     assert capsys.readouterr().out.count("passes over it") == 3
-    assert 450 < history(tmp_path / "out")[-2]["tokens_seen"] < 650
+    assert 1800 < history(tmp_path / "out")[-2]["tokens_seen"] < 2200
 
 
 def test_mbart_with_a_language_for_each_corpus(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """What a recipe evaluates on is not in its training data."""
 
+import collections
 import json
 import random
 import re
@@ -8,13 +9,13 @@ import shutil
 import datasets
 import numpy as np
 import pytest
-from hf_pretrain.data.held_out.recovery import find_again
-from hf_pretrain.data.held_out.split import Split, split_corpora
-from hf_pretrain.runner.held_out import choose_splits
 from transformers import AutoTokenizer
 
 import hf_pretrain as hp
-from hf_pretrain.data.held_out.selection import hold_out
+from hf_pretrain.data.held_out.record import HeldOut
+from hf_pretrain.data.held_out.spans import outside, pack_spans, unpack_spans
+from hf_pretrain.data.held_out.whole import WholeCorpus
+from hf_pretrain.runner.prepared import split_corpora
 
 from ..crawl import edited, make_crawl
 from ..launching import final_weights, flags, run_recipe
@@ -22,6 +23,7 @@ from ..parts import distinct_documents, from_hub, make_tokenizer, write_jsonl
 
 TOKENIZER = make_tokenizer("wordpiece")
 TEXTS = distinct_documents(400)
+END = TOKENIZER.sep_token_id
 
 
 @pytest.fixture(scope="module")
@@ -83,17 +85,103 @@ def test_exactly_the_copies_leave_training_and_a_stored_split_stays(tmp_path, mo
     one = hp.prepare([originals], tmp_path / "one", TOKENIZER)
     others = [edited(text, random.Random(0), 25) if len(text) > 6 else text for text in originals]
     two = hp.prepare([others + distinct_documents(400, 1)], tmp_path / "two", TOKENIZER)
-    proposed = hold_out(one, 0.05, TOKENIZER.sep_token_id)[1]
-    first, second = split_corpora([one, two], [proposed, []], 0.05, TOKENIZER.sep_token_id)
-    assert first == Split(proposed) and second == Split([], proposed)
-    assert Split.from_json(second.to_json()) == second
+    shares = {"one": 0.05, "two": 0}
+    texts, _ = split_corpora({"one": one, "two": two}, {}, shares, 10**6, END, record := {})
+    held_out = sorted(unpack_spans(record["splits"]["one"]["held_out"]["spans"]))
+    assert texts["one"].trained == outside(held_out, one.num_tokens)
+    assert texts["two"].trained == outside(held_out, two.num_tokens)
 
     # A corpus that is added holds out nothing that the first has been trained on.
-    kept, added = split_corpora([one, two], [first, hold_out(two, 0.05, None)[1]], 0.05, TOKENIZER.sep_token_id)
-    assert kept == first and added.copies == proposed and added.held_out[0][0] >= one.num_tokens
+    split_corpora({"one": one}, {}, shares, 10**6, END, record := {})
+    texts, _ = split_corpora({"one": one, "two": two}, {}, shares | {"two": 0.05}, 10**6, END, record)
+    assert texts["one"].trained == outside(held_out, one.num_tokens)
+    assert min(unpack_spans(record["splits"]["two"]["held_out"]["spans"]))[0] >= one.num_tokens
 
 
-def test_a_validation_file_is_measured_and_left_out_of_its_folder(saved_tokenizer, tmp_path):
+@pytest.mark.parametrize("form", ["text", "tokens", "streamed"])
+@pytest.mark.parametrize("count", [1, 3, 30])
+def test_of_books_about_the_share_is_held_out(count, form, saved_tokenizer, tmp_path):
+    books = ["".join(distinct_documents(600 // count, seed)) for seed in range(count)]
+    path = write_jsonl(tmp_path / "a.jsonl", books)
+    if form == "tokens":
+        np.save(path := tmp_path / "a.npy", np.concatenate(list(hp.prepare([books], tmp_path / "corpus", TOKENIZER))))
+    words = f"--train_file {path} --tokenizer_name {saved_tokenizer} --max_length 48 --validation_share 0.02"
+    train, held_out = streams(tmp_path, words + " --streaming" * (form == "streamed"))
+    total = sum(map(len, books))
+    assert 0.01 < sum(len(row["input_ids"]) for row in held_out.datasets[0]) / total < 0.03
+    assert train.datasets[0].num_tokens > 0.96 * total and max(seen_shares(train, held_out)) == 0
+
+
+def trained_passages(train):
+    return {run for dataset in train.datasets for row in dataset for run in runs(row["input_ids"].tolist())}
+
+
+def passages_of(texts):
+    return {run for ids in TOKENIZER(texts, add_special_tokens=False)["input_ids"] for run in runs(ids)}
+
+
+@pytest.mark.parametrize("more", ["", "--streaming"])
+def test_a_validation_file_leaves_the_training_text(more, saved_tokenizer, tmp_path):
+    validation = [*TEXTS[:20], *(edited(text, random.Random(0)) for text in TEXTS[20:40])]
+    more += f" --tokenizer_name {saved_tokenizer} --validation_file {write_jsonl(tmp_path / 'v.jsonl', validation)}"
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    train, _ = streams(tmp_path, f"--train_file {path} --validation_share 0 {more}")
+    assert trained_passages(train).isdisjoint(passages_of(TEXTS[:40]))
+    assert train.datasets[0].num_tokens == sum(len(text) + 1 for text in TEXTS[40:])
+    assert "0.0% of the text of v " in (tmp_path / "run/train.log").read_text()
+
+
+@pytest.fixture
+def trained_rows(monkeypatch):
+    """Those of every step from now on, in their order."""
+    step, rows = hp.PretrainTrainer.training_step, []
+
+    def noting(trainer, model, batch, *more):
+        rows.extend(tuple(ids[mask == 1].tolist()) for ids, mask in zip(batch["input_ids"], masks(batch), strict=True))
+        return step(trainer, model, batch, *more)
+
+    def masks(batch):
+        return batch.get("attention_mask", batch["input_ids"] * 0 + 1)
+
+    monkeypatch.setattr(hp.PretrainTrainer, "training_step", noting)
+    return rows
+
+
+@pytest.mark.parametrize("more", ["", "--streaming"])
+def test_a_branch_keeps_a_new_validation_file_out_and_its_card_is_true(more, trained_rows, saved_tokenizer, tmp_path):
+    """Another run has used the cache with the same files, and has kept that one out from its start."""
+    path, validation = write_jsonl(tmp_path / "a.jsonl", TEXTS[:100]), write_jsonl(tmp_path / "v.jsonl", TEXTS[:20])
+    more += f" --tokenizer_name {saved_tokenizer} --max_length 32 --global_batch_size 32 --eval_strategy no"
+    more += " --per_device_train_batch_size 32 --lr_scheduler_type constant --max_steps 2"
+    assert run_recipe("causal_lm", flags(path, tmp_path / "other", f"{more} --validation_file {validation}")) == 0
+    assert "| v | 0.0% |" in (tmp_path / "other/README.md").read_text()
+    assert run_recipe("causal_lm", flags(path, tmp_path / "parent", more)) == 0
+    trained_rows.clear()
+    branch = f"--branch_from {tmp_path}/parent --validation_file {validation} --output_dir {tmp_path}/branch"
+    assert run_recipe("causal_lm", f"{branch} --max_steps 16".split()) == 0  # Into the second epoch.
+    trained = {run for row in trained_rows for run in runs(row)}
+    assert len(trained_rows) == 14 * 32 and trained.isdisjoint(passages_of(TEXTS[:20]))
+    assert "| v | unknown |" in (tmp_path / "branch/README.md").read_text()
+
+
+@pytest.mark.parametrize("added", ["--validation_file {b}", "--train_file {a} {b} --train_weights 1000 1"])
+def test_a_streamed_resume_that_holds_out_more_repeats_no_row_and_resumes_exactly(
+    added, trained_rows, saved_tokenizer, tmp_path
+):
+    a, b = write_jsonl(tmp_path / "a.jsonl", TEXTS[:100]), write_jsonl(tmp_path / "b.jsonl", TEXTS[:10])
+    more = f"--tokenizer_name {saved_tokenizer} --streaming --max_length 32 --eval_strategy no --save_steps 2"
+    more += " --per_device_train_batch_size 32 --lr_scheduler_type constant --accept_data_change"
+    assert run_recipe("causal_lm", flags(a, tmp_path / "run", f"{more} --max_steps 4")) == 0
+    words = flags(a, tmp_path / "run", f"{more} {added.format(a=a, b=b)} --max_steps 8")
+    assert run_recipe("causal_lm", words) == 0
+    assert len(trained_rows) == 8 * 32
+    assert max(collections.Counter(run for row in trained_rows for run in runs(row)).values()) == 1
+    last = trained_rows[-64:]
+    shutil.rmtree(tmp_path / "run/checkpoint-8")
+    assert run_recipe("causal_lm", words) == 0 and trained_rows[8 * 32 :] == last
+
+
+def test_a_validation_file_is_left_out_of_its_folder(saved_tokenizer, tmp_path):
     (folder := tmp_path / "data").mkdir()
     write_jsonl(folder / "a.jsonl", TEXTS[:100])
     write_jsonl(folder / "mine.jsonl", TEXTS[90:130])
@@ -101,14 +189,15 @@ def test_a_validation_file_is_measured_and_left_out_of_its_folder(saved_tokenize
         f"--tokenizer_name {saved_tokenizer} --validation_file {folder}/mine.jsonl --validation_share 0 --max_steps 1"
     )
     assert run_recipe("causal_lm", flags(folder, tmp_path / "run", more)) == 0
-    share = re.search(r"warning: (\d+\.\d)% of the text of mine", (tmp_path / "run/train.log").read_text())[1]
-    assert 22 < float(share) < 28 and f"| mine | {share}% |" in (tmp_path / "run/README.md").read_text()
+    assert "| mine | 0.0% |" in (tmp_path / "run/README.md").read_text()
+    tokens = sum(len(text) + 1 for text in TEXTS[:90])
+    assert f"Corpus data: {tokens:,} tokens" in (tmp_path / "run/train.log").read_text()
 
 
-def test_text_that_is_all_copies_is_said_to_be(saved_tokenizer, tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:2] * 100)
-    streams(tmp_path, f"--train_file {path} --tokenizer_name {saved_tokenizer} --max_length 32")
-    assert re.search(r"warning: (9\d|100)\.\d% of the text of a ", (tmp_path / "run/train.log").read_text())
+def test_text_that_is_all_copies_of_one_document_is_refused(saved_tokenizer, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:1] * 100)
+    assert run_recipe("causal_lm", flags(path, tmp_path / "run", f"--tokenizer_name {saved_tokenizer}")) == 2
+    assert "--validation_file with other text" in capsys.readouterr().err
 
 
 def test_a_run_inside_its_data_folder_resumes_with_its_split_after_the_cache_is_lost(tmp_path, monkeypatch):
@@ -121,9 +210,9 @@ def test_a_run_inside_its_data_folder_resumes_with_its_split_after_the_cache_is_
     shutil.rmtree(folder / "run/checkpoint-4")
     shutil.rmtree(tmp_path / "cache/splits")
     shutil.rmtree(tmp_path / "cache/overlap")
-    monkeypatch.delattr("hf_pretrain.runner.held_out.seen_tokens")
+    monkeypatch.delattr("hf_pretrain.runner.overlap.seen_tokens")
     next(tmp_path.glob("cache/corpora/*/shard-00000.bin")).unlink()
-    monkeypatch.delattr("hf_pretrain.runner.held_out.split_corpora")
+    monkeypatch.delattr("hf_pretrain.data.held_out.filter.HeldOutFilter.scan")
     assert run_recipe("causal_lm", words) == 0 and final_weights(folder / "run") == whole
 
 
@@ -154,37 +243,41 @@ def resumed_streams(folder, words):
 
 
 @pytest.mark.parametrize("more", ["", "--streaming"])
-@pytest.mark.parametrize("change", ["appended", "inserted"])
+@pytest.mark.parametrize("change", ["appended", "inserted", "1,500 in front"])
 def test_what_was_held_out_stays_so_when_text_is_added(change, more, saved_tokenizer, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", TEXTS[:200])
     words = flags(path, tmp_path / "run", f"--tokenizer_name {saved_tokenizer} --max_steps 1 {more}")
     assert run_recipe("causal_lm", words) == 0
     before, _ = resumed_streams(tmp_path, "")
     added = TEXTS[200:] + TEXTS[:200]  # With a copy of every held-out document.
-    write_jsonl(path, TEXTS[200:201] + TEXTS[:200] + added if change == "inserted" else TEXTS[:200] + added)
+    in_front = {"appended": [], "inserted": TEXTS[200:201], "1,500 in front": distinct_documents(1500, 9, 2)}[change]
+    write_jsonl(path, in_front + TEXTS[:200] + added)
     after, shares = resumed_streams(tmp_path, "")
     assert after == before and max(shares) == 0
 
 
 def test_an_older_checkpoint_keeps_its_spans_only_while_they_are_whole_documents(tmp_path):
-    spans = hold_out(hp.prepare([TEXTS[:200]], tmp_path / "before", TOKENIZER), 0.05, None)[1]
-    assert find_again(hp.prepare([TEXTS], tmp_path / "appended", TOKENIZER), spans, None, None) == spans
-    assert find_again(hp.prepare([["你好", *TEXTS]], tmp_path / "moved", TOKENIZER), spans, None, None) == []
+    def found(texts, name):
+        return WholeCorpus(hp.prepare([texts], tmp_path / name, TOKENIZER), name, END).find(stored, thorough=True)[1]
+
+    start = len(TEXTS[0]) + 1
+    stored = HeldOut(None, np.empty(0, np.int64), {"spans": pack_spans([(start, start + len(TEXTS[1]) + 1)])})
+    assert [ids.tolist() for ids in found(TEXTS, "appended")] == [TOKENIZER(TEXTS[1])["input_ids"][1:]]
+    assert found(["你好", *TEXTS], "moved") is None
 
 
-@pytest.mark.parametrize("is_reread", [False, True])
-def test_held_out_documents_that_have_changed_are_counted_and_after_a_fix_stay_out(is_reread, tmp_path, caplog):
-    def held_out(texts, record, name):
+def test_a_held_out_document_that_was_edited_is_counted_and_stays_out_if_it_comes_back(tmp_path, caplog):
+    def untrained(texts, name):
         corpus = hp.prepare([texts], tmp_path / name, TOKENIZER)
-        split = choose_splits({"a": corpus}, {"a": 0.05}, None, record, ["a"] * is_reread)["a"]
-        starts = [corpus.document_start(number) for number in range(len(corpus))]
-        return [number for number, at in enumerate(starts) if any(start <= at < stop for start, stop in split.held_out)]
+        spans = split_corpora({"a": corpus}, {}, {"a": 0.05}, 10**6, END, record)[0]["a"].trained
+        starts = map(corpus.document_start, range(len(corpus)))
+        return [number for number, at in enumerate(starts) if not any(start <= at < stop for start, stop in spans)]
 
-    first, *others = held_out(TEXTS[:200], record := {}, "before")
+    record = {}
+    first, *others = untrained(TEXTS[:200], "before")
     changed = [text[::-1] if number == first else text for number, text in enumerate(TEXTS[:200])]
-    assert held_out(changed, record, "after") == [first] * is_reread + others
-    assert "1 of its held-out documents are not found" in caplog.text
-    assert record["a"].get("may_be_trained_on", False) == is_reread
+    assert untrained(changed, "after") == others and "has lost 1 of its held-out documents" in caplog.text
+    assert untrained(TEXTS[:200], "restored") == [first, *others]
 
 
 def test_the_card_gives_no_overlap_once_the_held_out_text_is_gone(saved_tokenizer, tmp_path):
