@@ -256,15 +256,9 @@ class RecipeData:
             return
         shares = {name: unknown_share(one, vocabulary.unknown) for name, one in {**corpora, **validation}.items()}
         self.record["unknown"] = shares
-        if self.args.model_name_or_path or self.args.tokenizer_name:
-            advice = "Give --add_unknown_characters or --extend_vocab, or name another --tokenizer_name."
-        else:
-            advice = "Give a larger --vocab_size, or --tokenizer_kind bpe, which can spell any text."
-        if not corpora:
-            advice = "Evaluate on text that its tokenizer can spell."
-        for name, share in shares.items():
-            is_refused = not self.earlier and (name in corpora or not corpora)
-            check_unknown_share(name, share, advice if is_refused else None)
+        if self.earlier is None:
+            for name in corpora or validation:
+                check_unknown_share(name, shares[name], self.args)
 
     def _unseen(
         self,

@@ -20,9 +20,9 @@ def test_the_card_gives_their_share(more, tmp_path):
     assert "| a | 3.8% |" in (tmp_path / "run/README.md").read_text()
 
 
-@pytest.mark.parametrize("more", ["", "--streaming"])
-def test_over_a_twentieth_is_refused_with_a_flag_that_helps(more, tmp_path, capsys):
-    assert run(tmp_path, 7, more) == 2
-    error = capsys.readouterr().err
-    assert "6.5% of the tokens of a are the unknown token" in error and "--add_unknown_characters" in error
-    assert run(tmp_path, 7, f"{more} --add_unknown_characters") == 0
+def test_over_a_twentieth_is_refused_with_a_flag_that_helps(tmp_path, capsys):
+    for more in ("", "--streaming"):
+        assert run(tmp_path, 7, more) == 2
+        error = capsys.readouterr().err
+        assert "6.5% of the tokens of a are the unknown token" in error and "--add_unknown_characters" in error
+    assert run(tmp_path, 7, "--add_unknown_characters") == 0

@@ -44,7 +44,7 @@ def add_unknown_characters(tokenizer: "PreTrainedTokenizerBase", texts: Iterable
     while batch := list(itertools.islice(remaining, 256)):
         counts += unknown.count(batch)
     size = len(tokenizer)
-    _add_characters(tokenizer, [character for character, _ in counts.most_common()])
+    _add_characters(tokenizer, sorted(counts, key=lambda character: (-counts[character], character)))
     logger.info("Added %d tokens for %d unknown characters.", len(tokenizer) - size, len(counts))
 
 
