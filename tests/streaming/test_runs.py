@@ -65,7 +65,10 @@ def test_two_epochs_of_a_corpus_of_ten_times_the_limit(runs, saved_tokenizer):
     rows = [row for _, row in sorted(runs.samples().items())]
     epoch = int(re.search(r"Epoch 1 of \S+ ends after ([\d,]+) rows", output)[1].replace(",", ""))
     first, second = rows[:epoch], rows[epoch : 2 * epoch]
-    held_out = hp.TokenCorpus(next(runs.cache.glob("samples/*/choice.json")).with_name("tokens.bin"))
+    (record,) = (
+        path for path in runs.cache.glob("samples/*/where.json") if "share" not in json.loads(path.read_text())
+    )
+    held_out = hp.TokenCorpus(record.with_name("tokens.bin"))
     wanted = set(map(row_hash, ids_of(texts))) - {row_hash(ids[:-1]) for ids in held_out}
     assert sorted(first) == sorted(wanted) and len(set(second)) == len(second) and set(second) <= wanted
     assert len(rows) == pytest.approx(2 * epoch, rel=0.02) and first[:50] != second[:50]
@@ -122,7 +125,7 @@ def test_large_token_files_are_never_scanned_and_a_run_keeps_its_way(runs, saved
     more, usual = f"--train_file {path} --dtype uint16", f"--max_steps 6 --tokenizer_name {saved_tokenizer}"
     runs.train(more, "bart", usual=usual, at=(5, die)).check(-9)
     runs.train(more, "bart", usual=usual).check()
-    assert {path.name for path in runs.cache.iterdir()} == {"eras", "samples"}
+    assert {path.name for path in runs.cache.iterdir()} == {"eras", "samples", "sizes"}
     assert "in a sample of the training data" in (runs.output / "README.md").read_text()
     assert "its order cannot change" in runs.train("--streaming false", "bart", usual=usual).check(2)
 
@@ -140,7 +143,8 @@ def test_a_dry_run_plans_for_a_larger_corpus(runs, local, saved_tokenizer):
     for more in ("", "--streaming"):
         usual = f"--tokenizer_name {saved_tokenizer} --dry_run --plan_tokens 2T --num_train_epochs 1 {more}"
         output = runs.train(f"--train_file {local}", usual=usual).check()
-        assert "about 2T tokens, by --plan_tokens" in output and "2T tokens in all" in output
+        assert "about 2T tokens, by --plan_tokens" in output
+        assert 2 <= float(re.search(r"([\d.]+)T tokens in all", output)[1]) < 2.03  # With the rows' start tokens.
     assert not runs.output.exists() and len(list(runs.cache.glob("eras/*/*.json"))) == 1
 
 
