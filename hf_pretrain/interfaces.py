@@ -44,6 +44,7 @@ class StreamedDataset(Protocol):
     """A dataset that is prepared as the run goes. See `EraDataset`."""
 
     stand_in: MapDataset
+    skipped: int
 
     def wait_for(self, rows: int, gives_up: Callable[[], bool]) -> None: ...
     def memo(self, rows: int) -> Json: ...

@@ -79,7 +79,9 @@ class MixtureState:
         changed = self._segment_start not in (None, segment.start)
         if changed or not self.history:
             shares = dict(zip(self.stream.names, map(float, segment.mixture.shares), strict=True))
-            self.history.append({"step": step if changed else 1, "shares": shares})
+            changed = bool(self.history) and shares != self.history[-1]["shares"]  # Else it has only skipped rows.
+            if changed or not self.history:
+                self.history.append({"step": step if changed else 1, "shares": shares})
         self._segment_start = segment.start
         return changed
 

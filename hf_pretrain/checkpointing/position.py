@@ -182,8 +182,11 @@ class DataPosition:
 
     def _describe(self, name: str, stored: Json) -> str:
         """A corpus goes by its name. Once its text is another, the rest of its entries say nothing more."""
+        names = self.mixture.stream.names
+        if name == "weights" and len(stored[name]) < len(names):
+            return f"the corpora (there were {len(stored[name])}, and now they are {', '.join(names)})"
         if found := re.match(r"dataset (\d+) ", name):
-            number, names = int(found[1]), self.mixture.stream.names
+            number = int(found[1])
             if number > len(names):
                 return f"corpus {number} is gone"
             digests = (f"dataset {number} {kind}" for kind in ("text", "rows"))

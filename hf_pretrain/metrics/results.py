@@ -32,7 +32,8 @@ def results_table(before: Mapping[str, float], results: Mapping[str, float]) -> 
     for name, prefix in prefixes.items():
         cells = [(metric, side.get(prefix + metric)) for metric, side, _ in columns]
         rows.append([name, *("-" if value is None else _METRICS[metric][1].format(value) for metric, value in cells)])
-    return rows
+    repeats_another = any(row[1:] == rows[-1][1:] for row in rows[1:-1])  # As when it covers one validation file.
+    return rows[:-1] if repeats_another else rows
 
 
 def tasks_table(before: Mapping[str, float], results: Mapping[str, float]) -> list[list[str]]:

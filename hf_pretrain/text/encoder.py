@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .segmentation.boundaries import BoundaryFinder
-from .tokenization.tokie import Tokie
-from .tokenization.vocabulary import Vocabulary, offsets_of
+from .tokenization.tokie import LONGEST_TEXT, Tokie
+from .tokenization.vocabulary import Vocabulary, concatenate, offsets_of
 
 LONG_TEXT = 1 << 17  # The tokenizer takes about 400 bytes for each character, so a longer text is cut.
 _PIECE = 1 << 15
@@ -74,16 +74,28 @@ class Encoder:
         return self._tokie is not None
 
     def _ids(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """`tokie` leaves a long text to the slower tokenizer, so it gets one in parts."""
+        if self._tokie is None or all(4 * len(text) <= LONGEST_TEXT for text in texts):
+            return self._uncut_ids(texts)
+        parts = [list(self._cut(text, _characters_for_tokie(text))) or [("", 0)] for text in texts]
+        ids, offsets = self._uncut_ids([part for own in parts for part, _ in own])
+        rows = iter(np.split(ids, offsets[1:-1]))
+        return concatenate([np.concatenate([next(rows)[dropped:] for _, dropped in own]) for own in parts])
+
+    def _uncut_ids(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         return (self._tokie or self.vocabulary).encode(texts)
 
     def _pieces(self, text: str, segments: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each piece is tokenized after some context, whose ids are dropped: a text's start may get a space added."""
-        first = dropped = 0  # Where the context starts, and its number of ids.
-        done = 0
-        while done < len(text):
-            cut, next_first, next_dropped = self._find_cut(text, first, done + _PIECE)
-            ids, _, levels = self([text[first:cut]], segments)
+        for piece, dropped in self._cut(text, _PIECE):
+            ids, _, levels = self([piece], segments)
             yield ids[dropped:], levels[dropped:]
+
+    def _cut(self, text: str, size: int) -> Iterator[tuple[str, int]]:
+        """Each piece follows some context, whose number of ids is given: a text's start may get a space added."""
+        first = dropped = done = 0
+        while done < len(text):
+            cut, next_first, next_dropped = self._find_cut(text, first, done + size)
+            yield text[first:cut], dropped
             done, first, dropped = cut, next_first, next_dropped
 
     def _find_cut(self, text: str, first: int, earliest: int) -> tuple[int, int, int]:
@@ -118,5 +130,10 @@ class Encoder:
         return None
 
     def _rows(self, texts: Sequence[str]) -> list[list[int]]:
-        ids, offsets = self._ids(texts)
+        ids, offsets = self._uncut_ids(texts)
         return [ids[start:stop].tolist() for start, stop in itertools.pairwise(offsets)]
+
+
+def _characters_for_tokie(text: str) -> int:
+    """With room for the context, and for a part that has more bytes in a character than the rest."""
+    return int(0.85 * LONGEST_TEXT * len(text) / max(len(text.encode(errors="replace")), 1))

@@ -177,6 +177,9 @@ def test_a_streamed_resume_that_holds_out_more_repeats_no_row_and_resumes_exactl
     assert run_recipe("causal_lm", words) == 0
     assert len(trained_rows) == 8 * 32
     assert max(collections.Counter(run for row in trained_rows for run in runs(row)).values()) == 1
+    log = (tmp_path / "run/train.log").read_text()
+    rows, passes = re.findall(r"Corpus a.jsonl: .* in (\d+) rows. The run makes ([\d.]+)", log)[-1]
+    assert int(rows) * float(passes) == pytest.approx(8 * 32, abs=1)
     last = trained_rows[-64:]
     shutil.rmtree(tmp_path / "run/checkpoint-8")
     assert run_recipe("causal_lm", words) == 0 and trained_rows[8 * 32 :] == last

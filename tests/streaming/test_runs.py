@@ -65,9 +65,8 @@ def test_two_epochs_of_a_corpus_of_ten_times_the_limit(runs, saved_tokenizer):
     rows = [row for _, row in sorted(runs.samples().items())]
     epoch = int(re.search(r"Epoch 1 of \S+ ends after ([\d,]+) rows", output)[1].replace(",", ""))
     first, second = rows[:epoch], rows[epoch : 2 * epoch]
-    (record,) = (
-        path for path in runs.cache.glob("samples/*/where.json") if "share" not in json.loads(path.read_text())
-    )
+    records = runs.cache.glob("samples/*/where.json")
+    (record,) = (path for path in records if "share" not in json.loads(path.read_text()))  # A sample's has that.
     held_out = hp.TokenCorpus(record.with_name("tokens.bin"))
     wanted = set(map(row_hash, ids_of(texts))) - {row_hash(ids[:-1]) for ids in held_out}
     assert sorted(first) == sorted(wanted) and len(set(second)) == len(second) and set(second) <= wanted

@@ -109,7 +109,8 @@ class SampleStream:
     def passes(self, num_samples: int | None = None) -> list[float]:
         """How often the first `num_samples` samples (by default the length) go through each dataset."""
         counts = self.schedule.counts(self.num_samples if num_samples is None else num_samples)
-        return [count / size for count, size in zip(counts, self.sizes, strict=True)]
+        skipped = [one.skipped if one else 0 for one in self._streamed]
+        return [max(count - left, 0) / size for count, left, size in zip(counts, skipped, self.sizes, strict=True)]
 
     def lengths(self, indices: Sequence[int]) -> list[int]:
         """Roughly how long the rows are, for grouping rows of similar length."""

@@ -48,6 +48,7 @@ class EraDataset:
         self._eras: dict[EraStart, Era] = {}
         self._open: dict[EraStart, MemmapDataset] = {}
         self._epoch: int | None = None
+        self.skipped = 0  # Row numbers that the run has left out, since more of the text came to be held out.
         self._avoiding_since = 0  # The draw of the begun era from which today's filter applies.
 
     def __len__(self) -> int:
@@ -97,7 +98,7 @@ class EraDataset:
         start = self._nearest(rows)
         while (era := self._eras.get(start) or self._cache.describe(start)) and era.next and era.next.first <= rows:
             start = self._note(era.next)
-        memo: Json = {"order": self._maker.order, "start": start[1:]}
+        memo: Json = {"order": self._maker.order, "start": start[1:], "skipped": self.skipped}
         removal = era.removal if era else self._maker.begun.get(start)
         if removal and rows > start.first:
             memo |= {"removal": removal, "avoids": [self._maker.held_out.key, self._avoiding_since]}
@@ -113,6 +114,7 @@ class EraDataset:
             logger.warning("%s has changed, so it begins a new epoch.", self._maker.source.name)
             start = EraStart(start.corpus, start.number + 1, rows, start.epoch + 1)
         self._starts = [known for known in self._starts if known.first < start.first] + [start]
+        self.skipped = memo.get("skipped", 0)
         if start not in self._maker.begun:
             return rows
         self._open = {}
@@ -121,7 +123,9 @@ class EraDataset:
             return rows
         self._avoiding_since = rows - start.first
         windows = self._read(self._era_of(start.first), lambda windows: windows)
-        return rows + windows.skipped if isinstance(windows, AvoidingWindows) else rows
+        skipped = windows.skipped if isinstance(windows, AvoidingWindows) else 0
+        self.skipped += skipped
+        return rows + skipped
 
     def skip_era(self, row: int) -> None:
         """After `remember`: leave the rest of that era, and let the next one begin at `row`, which is above 0."""

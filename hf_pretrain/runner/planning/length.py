@@ -18,10 +18,13 @@ def limit_repeats(settings: Settings[Arguments], stream: SampleStream) -> None:
     args = settings.args
     batch = machine_for(args).topology.global_batch(args)
     if steps := steps_within_epochs(settings, stream, batch):
-        message = (
-            "No length is given, so the run ends before any corpus is repeated over %g times. --max_tokens sets one."
-        )
-        logger.info(message, args.num_train_epochs)
+        message = "No length is given, so the run ends before any corpus is repeated over %g times.%s"
+        shares = zip(stream.names, stream.shares, stream.sizes, strict=True)
+        if unfinished := [name for name, share, size in shares if 0 < share * steps * batch < size]:
+            remark = f" It reads only a part of {', '.join(unfinished)}: change the weights, or give --max_tokens."
+            logger.warning(message, args.num_train_epochs, remark)
+        else:
+            logger.info(message, args.num_train_epochs, " --max_tokens sets another.")
         # Half a step less, since `RunPlan` rounds up.
         settings.update({"num_train_epochs": float(f"{(steps - 0.5) * batch / stream.epoch_length:.6g}")})
 

@@ -210,7 +210,8 @@ class Documents(NamedInput):
             logger.warning("Reading %s as %s%s. If that is wrong, pass --file_format.", path, kind, more)
         plain = [self.file(path) for path, kind in kinds.items() if kind == "text"]
         if plain and options.document_unit == "auto" and not options.separators:
-            logger.info("Reading %s. --document_unit chooses otherwise.", _describe_units(plain))
+            rest = ", and each other file by its own start" if len(paths) < len(self.files) else ""
+            logger.info("Reading %s%s. --document_unit chooses otherwise.", _describe_units(plain), rest)
 
     def _warn_of_empty(self, names: Sequence[object]) -> None:
         if names and len(self.sources) > 1 and self._warns_of_empty == os.getpid():

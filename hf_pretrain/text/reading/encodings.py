@@ -17,9 +17,9 @@ codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, getattr(e
 
 # Korean and Japanese bytes are valid GB18030 too, so those encodings must be candidates.
 _CANDIDATES = ["utf_16_le", "utf_16_be", "gb18030", "cp950", "cp932", "euc_jp", "euc_kr", "cp1252"]
-# What Polish, Turkish, Russian or Chinese becomes in Windows-1252, in which almost any bytes decode.
-_NOT_WESTERN = re.compile("[³¹ðþýøõšž]|[¡-ÿ]{3}|[¢-ª¬-º¼-¾][¡-ÿ]")
-_CLEAR_LEAD = 0.02
+# Almost any bytes decode in these. This is what Polish, Turkish, Russian or Chinese then becomes.
+_GARBLED = {"cp1252": "[³¹ðþýøõšž]|[¡-ÿ]{3}|[¢-ª¬-º¼-¾][¡-ÿ]", "cp932": "^[^ぁ-ん]*$"}
+_CLEAR_LEAD, _MUCH_CHAOS = 0.02, 0.2
 _HEAD = 1 << 18
 _INSIDE_CHARACTERS = bytes(range(0x30, 0x100))
 
@@ -43,7 +43,8 @@ def detect_encoding(path: AnyPath) -> str:
         if _is_mostly_utf8(head):  # The library would take it for a code page because of one stray byte.
             return "utf_8"
         head = head.rstrip(_INSIDE_CHARACTERS) if len(head) == _HEAD else head
-    matches = charset_normalizer.from_bytes(head, 1, len(head), cp_isolation=_CANDIDATES, preemptive_behaviour=False)
+    # At its usual threshold, the library rejects one in a hundred pages of plain Chinese.
+    matches = charset_normalizer.from_bytes(head, 1, len(head), 1.0, _CANDIDATES, preemptive_behaviour=False)
     return matches[0].encoding if _is_sure(matches) else "utf_8"
 
 
@@ -68,6 +69,8 @@ def _is_sure(matches: charset_normalizer.CharsetMatches) -> bool:
     if not matches:
         return False
     best, *others = matches
-    if best.encoding == "cp1252" and _NOT_WESTERN.search(str(best)):
+    if best.encoding in _GARBLED and re.search(_GARBLED[best.encoding], str(best)):
+        return False
+    if best.chaos > _MUCH_CHAOS and not best.coherence:
         return False
     return all(other.chaos > best.chaos + _CLEAR_LEAD or other.coherence < best.coherence for other in others)

@@ -86,16 +86,16 @@ def select(name: PathLike | AnyPath, files: list[AnyPath], selection: Selection)
     """Of the `files` that a folder or a glob stands for, those of the wanted split that are not validation data."""
     if len(files) < 2:
         return files
-    splits = splits_of(relative_names(files))
-    if selection.split in splits and len(found := set(splits) - {None}) > 1:
-        kept = [(split or "train") == selection.split for split in splits]
+    splits = [split or "train" for split in splits_of(relative_names(files))]
+    if selection.split in splits and len(found := set(splits)) > 1:
+        kept = [split == selection.split for split in splits]
         others = (path for path, keep in zip(files, kept, strict=True) if not keep)
         unnamed = [path for path in others if resolved(path) not in selection.without]
         if unnamed and selection.split == "train":
             logger.warning(
                 "%s has the splits %s. Reading only train, and leaving out %d file(s), such as %s. To use one, name "
                 "it, as --validation_file or beside the others.",
-                *(name, ", ".join(sorted(map(str, found))), len(unnamed), unnamed[0]),
+                *(name, ", ".join(sorted(found)), len(unnamed), unnamed[0]),
             )
         files = [path for path, keep in zip(files, kept, strict=True) if keep]
     rest = [path for path in files if resolved(path) not in selection.without] if selection.without else files

@@ -16,6 +16,7 @@ _WORDS = {
 _SPLITS = {word: split for split, words in _WORDS.items() for word in words.split()}
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _SEPARATOR = re.compile(r"[\W_]+")
+_CAMEL = re.compile("(?<=[a-z])(?=[A-Z][a-z])")
 _FILLERS = {"", "of", "data", "dataset", "set", "split", "part", "shard", "chunk"}
 
 
@@ -37,8 +38,10 @@ def splits_of(paths: Sequence[str]) -> list[str | None]:
 
     A name counts only beside one of another split that is built in the same way, as wiki.train.raw and wiki.test.raw.
     """
-    names = [list(_names_in(Path(path.lower()))) for path in paths]
-    if 2 * sum(map(bool, names)) <= len(paths):  # how-to-train.txt and how-to-test.txt, among many other pages.
+    names = [list(_names_in(Path(_CAMEL.sub("_", path).lower()))) for path in paths]
+    # how-to-train.txt and how-to-test.txt are among many other pages. And a manual has more folders than these.
+    is_manual = any(not own and "/" in path and path.endswith(".md") for path, own in zip(paths, names, strict=True))
+    if 2 * sum(map(bool, names)) <= len(paths) or is_manual:
         names = [[name for name in own if not name.is_page] for own in names]
     distinct = {name for own in names for name in own}
     by_start = collections.defaultdict[tuple[str, ...], list[_Name]](list)

@@ -24,6 +24,7 @@ _EDGE_CASES = [
     "a" * 120,
 ]
 _LONGEST_RUN = 2400  # In characters, of up to 4 bytes. tokie's BPE cuts a word of 10,000 bytes at arbitrary places.
+LONGEST_TEXT = (1 << 16) - 1  # In bytes. tokie cuts a longer text for its threads, even inside a character.
 _UNTRIED, _SAME, _OTHER = range(3)
 
 
@@ -101,17 +102,18 @@ def _split(tokens: np.ndarray, offsets: np.ndarray) -> list[np.ndarray]:
 def _worst_verdicts(
     points: np.ndarray, offsets: np.ndarray, verdicts: np.ndarray, classes: np.ndarray, longest: int
 ) -> np.ndarray:
-    """For each text. A run of one class that is longer than `longest` counts as `_OTHER`."""
+    """For each text. One that is too long, or has a run of one class above `longest`, counts as `_OTHER`."""
     worst = np.full(len(offsets) - 1, _SAME, np.uint8)
     for row in range(len(worst)):
-        seen = run = most = 0
+        seen = run = most = size = 0
         before = 0
         for point in points[offsets[row] : offsets[row + 1]]:
             seen |= 1 << verdicts[point]
             run = run * (classes[point] == before) + 1
+            size += 1 + (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
             most, before = max(most, run), classes[point]
         if seen & 1 << _UNTRIED:
             worst[row] = _UNTRIED
-        elif seen & 1 << _OTHER or most > longest:
+        elif seen & 1 << _OTHER or most > longest or size > LONGEST_TEXT:
             worst[row] = _OTHER
     return worst

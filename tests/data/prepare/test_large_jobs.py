@@ -179,6 +179,16 @@ def test_tokie_gives_the_same_ids_on_long_runs_and_rare_characters(name):
     assert all(map(np.array_equal, encoder(texts)[:2], encoder.vocabulary.encode(texts)))
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_tokie_gives_the_same_ids_on_a_novel(name):
+    pytest.importorskip("tokie")
+    encoder, novel = Encoder(Vocabulary(from_hub(AutoTokenizer, name))), "\n".join(distinct_documents(1500))
+    assert encoder.try_tokie(documents(5))
+    for length in (22_000, 22_001, 22_002, 50_000, len(novel)):
+        wanted = encoder.vocabulary.encode([novel[:length]])[0]
+        assert np.array_equal(encoder.compact([novel[:length]], "<i4", segments=False)[0], wanted)
+
+
 def test_a_long_document_takes_little_memory(tmp_path):
     text = "".join(documents(40_000))
     prepare(write_jsonl(tmp_path / "warm.jsonl", TEXTS), tmp_path / "warm", WORDPIECE)

@@ -127,6 +127,7 @@ LEGACY = {
     "cp1250": "Dziś rano poszliśmy nad rzekę, żeby zobaczyć łódź.",
     "cp1254": "Bu sabah ırmağın kıyısında yürüdük ve kuşları izledik.",
     "cp1251": "Сегодня утром мы пошли к реке посмотреть на лодку.",
+    "koi8_r": "сегодня утром мы пошли к реке посмотреть на лодку",
     "cp1257": "Šį rytą nuėjome prie upės pažiūrėti valties.",
     "euc_jp": "今朝は川まで歩いて、古い舟を見に行きました。",
     "cp932": "きょうはいいてんきですね",
@@ -144,6 +145,14 @@ def test_another_code_page_is_read_as_written_or_refused(encoding, count, tmp_pa
         assert read(tmp_path / "a.txt") == texts
     except InputError as error:
         assert "--encoding" in str(error)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("luxun", "gbk"), ("wiki_drcd_traditional", "cp950")])
+def test_every_page_of_real_chinese_is_detected(name, encoding, real_data, tmp_path):
+    text = "\n".join(read(real_data / f"zh/{name}.jsonl")).encode(encoding, "ignore").decode(encoding)
+    for start in range(0, 500_000, 2000):
+        (tmp_path / "a.txt").write_bytes((page := text[start : start + 2000]).encode(encoding))
+        assert "\n".join(read(tmp_path / "a.txt")).split() == page.split()
 
 
 @pytest.mark.parametrize("text", ["“No?”", "哦，还有吗？", "看，看，看，", "½ ± §", "∑∫√≈", "é" * 20])
