@@ -6,7 +6,7 @@ No other module asks how old a run is. A migration restores state, never behavio
 import copy
 from pathlib import Path
 
-from ..data.held_out.record import KEPT_OUT, HeldOut
+from ..data.held_out.record import DROPS_WHAT_QUOTES, KEPT_OUT, HeldOut
 from ..data.held_out.spans import joined, pack_spans, unpack_spans
 from ..interfaces import Json
 from ..storage import digest, read_json, unpack_numbers
@@ -112,7 +112,7 @@ def _upgrade_eras(eras: Json) -> Json:
             own["held_out"] = held_out.to_json()
     if lost:
         next(iter(eras["corpora"].values()))["earlier"] = lost
-    kept_out = HeldOut(KEPT_OUT, unpack_numbers(_NO_NUMBERS))
+    kept_out = HeldOut(KEPT_OUT, unpack_numbers(_NO_NUMBERS), {DROPS_WHAT_QUOTES: True})
     return {name: {"held_out": kept_out.to_json()} for name in eras.get("validation_sizes", {}).keys() - ignored}
 
 

@@ -50,6 +50,7 @@ class EarlierData:
         self._places: dict[str, int] = {}  # Of the corpora that are taken for one of those in `_texts`.
         self._recovered: dict[str, Spans] = {}  # What the run held out and did not record.
         self._with_copies: list[str] = []
+        self.had_validation = bool(args.validation_file) and self._has_same(["validation_file"])
         if self._is_outdated and record.get("pooled") and self._leaves_files_out():
             record["read_every_file"] = True  # So a validation file among them has been trained on.
 

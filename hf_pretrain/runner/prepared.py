@@ -37,8 +37,12 @@ def split_corpora(
     most: int,
     separator: int | None,
     record: Json,
+    had_validation: bool = False,
 ) -> tuple[dict[str, TrainingText], HeldOutTexts]:
-    """`record` has the choices of a resumed run, and is updated."""
+    """`record` has the choices of a resumed run, and is updated.
+
+    A run that `had_validation` as it is, and has no other text, goes on. Its card gives the overlap as unknown.
+    """
     entries = record.setdefault("splits", {})
     keys = {name: digest(corpus.fingerprint, shares[name]) for name, corpus in corpora.items()}
     _follow_renaming(entries, keys)
@@ -65,8 +69,10 @@ def split_corpora(
             own |= {"key": keys[name], "removed": pack_spans(removed), "avoided": pack_spans([])}
         elif held_out.new or is_behind:
             found = _scan(corpus, held_out.filter(only_new=not is_behind))
-            avoided = without(joined(found + unpack_spans(own["avoided"])), unpack_spans(own["removed"]))
-            own["avoided"] = pack_spans(avoided)
+            removed = unpack_spans(own["removed"])
+            avoided = without(joined(found + unpack_spans(own["avoided"])), removed)
+            if not had_validation or tokens_in(avoided + removed) < corpus.num_tokens:
+                own["avoided"] = pack_spans(avoided)
         spans = outside(unpack_spans(own["removed"]), corpus.num_tokens)
         texts[name] = TrainingText(corpus, spans, unpack_spans(own["avoided"]))
         _report(name, texts[name], held_out.texts[name].num_tokens if name in held_out.texts else 0)

@@ -126,7 +126,7 @@ class RecipeData:
         self.is_used = True
         corpora = {name: as_code_points(opened(source), vocabulary) for name, source in self.sources.items()}
         given = {name: as_code_points(opened(source), vocabulary) for name, source in self.validation.items()}
-        shares = dict.fromkeys(corpora, 0.0 if given else self.args.validation_share)
+        shares = dict.fromkeys(corpora, 0 if given else self.args.validation_share)  # Stored keys have this 0.
         if corpora and self.earlier and self.earlier.lacks_splits:
             self.earlier.recover_texts(corpora, shares)
         texts, chosen = self._split(corpora, given, shares, SEPARATOR)
@@ -229,7 +229,9 @@ class RecipeData:
             self.record |= {"splits": {}, "validation": {}}
         elif self.earlier:
             self.earlier.recover_reread(corpora, shares, separator)
-        training, held_out = split_corpora(corpora, validation, shares, self._most_held_out, separator, self.record)
+        had_validation = self.earlier is not None and self.earlier.had_validation
+        most = self._most_held_out
+        training, held_out = split_corpora(corpora, validation, shares, most, separator, self.record, had_validation)
         if self.earlier:
             self.earlier.note_copies()
         return training, held_out.texts

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import hf_pretrain as hp
 from hf_pretrain.data.held_out.record import HeldOut
-from hf_pretrain.data.held_out.spans import outside, pack_spans, unpack_spans
+from hf_pretrain.data.held_out.spans import outside, pack_spans, tokens_in, unpack_spans
 from hf_pretrain.data.held_out.whole import WholeCorpus
 from hf_pretrain.runner.prepared import split_corpora
 
@@ -111,6 +111,41 @@ def test_of_books_about_the_share_is_held_out(count, form, saved_tokenizer, tmp_
     total = sum(map(len, books))
     assert 0.01 < sum(len(row["input_ids"]) for row in held_out.datasets[0]) / total < 0.03
     assert train.datasets[0].num_tokens > 0.96 * total and max(seen_shares(train, held_out)) == 0
+
+
+def test_pieces_of_books_stay_held_out_wherever_the_books_move(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.data.corpus.concatenated._BLOCK", 3000)
+    monkeypatch.setattr("hf_pretrain.data.corpus.concatenated._SEARCHED", (100,))
+
+    def held_out(texts, name, record):
+        corpus = hp.prepare([texts], tmp_path / name, TOKENIZER)
+        trained, chosen = split_corpora({"a": corpus}, {}, {"a": 0.1}, 10**6, END, record)
+        pieces, ids = [ids.tolist() for ids in chosen.texts["a"]], np.concatenate(list(corpus)).tolist()
+        seen = {run for start, stop in trained["a"].trained for run in runs(ids[start:stop])}
+        assert seen.isdisjoint(run for piece in pieces for run in runs(piece))
+        return pieces
+
+    books = ["".join(distinct_documents(150, seed)) for seed in range(3)]
+    pieces = held_out(books, "first", record := {})
+    assert len(pieces) > 5 and held_out(books[::-1], "reversed", {}) == pieces
+    assert held_out(["你好", *(book[3:] for book in books[::-1])], "edited", record) == pieces
+
+
+def test_a_streamed_run_finds_its_pieces_again_with_no_cache(saved_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.data.corpus.concatenated._BLOCK", 3000)
+    monkeypatch.setattr("hf_pretrain.data.corpus.concatenated._SEARCHED", (100,))
+    path = write_jsonl(tmp_path / "a.jsonl", ["".join(distinct_documents(150, seed)) for seed in range(3)])
+    more = f"--tokenizer_name {saved_tokenizer} --streaming --validation_share 0.1 --max_steps 1"
+    assert run_recipe("causal_lm", flags(path, tmp_path / "run", more)) == 0
+    before, _ = resumed_streams(tmp_path, "")
+    monkeypatch.setenv("HF_PRETRAIN_CACHE", str(tmp_path / "empty"))
+    assert resumed_streams(tmp_path, "")[0] == before
+
+
+def test_a_corpus_that_repeats_a_few_documents_holds_out_one(tmp_path):
+    corpus = hp.prepare([[text[:40] for text in TEXTS[:5]] * 4000], tmp_path, TOKENIZER)
+    texts, held_out = split_corpora({"a": corpus}, {}, {"a": 0.0001}, 10**6, END, {})
+    assert len(held_out.texts["a"]) == 1 and tokens_in(texts["a"].trained) == 0.8 * corpus.num_tokens
 
 
 def trained_passages(train):

@@ -15,7 +15,7 @@ from ..corpus.token_corpus import TokenCorpus
 from .affordable import Proposal, Searched, settle
 from .copy_index import document_hashes
 from .filter import HeldOutFilter, Passages
-from .record import KEPT_OUT, HeldOut, HeldOutSource
+from .record import DROPS_WHAT_QUOTES, KEPT_OUT, HeldOut, HeldOutSource
 from .selection import piece_size, propose
 from .spans import Spans
 from .whole import excerpt
@@ -134,15 +134,17 @@ class HeldOutTexts:
         source = self._validation[name]
         blocks = Blocks(source.at_hand, self._separator)
         room = INDEXED_TOKENS // len(self._validation)
-        hashes, indexed = [], []
-        for start, stop in blocks.spans():
-            tokens, offsets = blocks.read(start, stop)
-            hashes.append(document_hashes(tokens, offsets))
-            if start < room:
-                indexed.append(Passages(tokens, np.diff(offsets), hashes[-1], np.ones(len(offsets) - 1, np.bool_)))
-
         own = self._validation_entries.get(name, {})
         stored = HeldOut.from_json(own["held_out"]) if own else HeldOut(None, np.empty(0, np.int64))
+        hashes, indexed = [], []
+        for start, stop in blocks.spans():
+            passages = Passages.of(*blocks.read(start, stop), self._separator)
+            hashes.append(passages.hashes)
+            if not stored.where.get(DROPS_WHAT_QUOTES):
+                passages.is_cut_out[:] = True
+            if start < room:
+                indexed.append(passages)
+
         record = dataclasses.replace(stored, key=source.at_hand.fingerprint, documents=np.concatenate(hashes))
         self._parts[name] = _Part(record, source.at_hand, Passages.together(indexed))
         if stored.key != record.key and not (stored.key == KEPT_OUT and source.share_at_hand == 1):
@@ -171,7 +173,11 @@ class HeldOutTexts:
                 self._hold_out(name, [(start, stop) for start, stop in found["spans"]], found["piece"])
             record = self._parts[name].record
             if is_doubtful and not record.may_be_trained_on:
-                what = "is new to this run" if name in self._validation else "holds out new documents"
+                what = (
+                    "has text that was not kept out of training"
+                    if name in self._validation
+                    else "holds out new documents"
+                )
                 message = "%s %s. Until now, the run may have trained on that text: the card will say so."
                 logger.warning(message, name, what)
             self._parts[name].record = dataclasses.replace(

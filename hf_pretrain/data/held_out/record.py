@@ -11,6 +11,8 @@ from ..corpus.token_corpus import TokenCorpus
 from .spans import Spans
 
 KEPT_OUT = "kept out"  # The key of a validation file that a run kept out of training, without recording its hashes.
+# In the `where` of such a file: a document that quotes it is left out whole. The order of the run's eras depends on it.
+DROPS_WHAT_QUOTES = "drops_what_quotes"
 _MOST_STORED = 50_000  # Only a validation file has more documents, and those are read from it at each start.
 
 

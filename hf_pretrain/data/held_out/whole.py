@@ -14,7 +14,7 @@ from ..formats.megatron import dtype_for
 from ..prepare.shards import Tokenized
 from .copy_index import document_hashes, span_hashes
 from .record import HeldOut
-from .selection import candidates
+from .selection import candidates, candidates_in
 from .spans import Spans, as_spans, pack_spans, unpack_spans
 from .stored import open_stored, store
 
@@ -76,17 +76,19 @@ def hashes_in(corpus: TokenCorpus, spans: Spans, separator: int | None) -> np.nd
 
 def _search(corpus: TokenCorpus, held_out: HeldOut, separator: int | None) -> Spans:
     """Where the corpus first has each of the documents, in their order."""
-    blocks = Blocks(corpus, separator)
     found: dict[int, tuple[int, int]] = {}
-    for start, stop in blocks.spans() if len(held_out.documents) else ():
-        for own, (first, last) in found_in(*blocks.read(start, stop), held_out).items():
-            found.setdefault(own, (start + first, start + last))
+    for spans, hashes in candidates_in(corpus, held_out.piece, separator) if len(held_out.documents) else ():
+        found = _wanted(spans, hashes, held_out) | found
     return [found[own] for own in dict.fromkeys(held_out.documents.tolist()) if own in found]
 
 
 def found_in(tokens: np.ndarray, offsets: np.ndarray, held_out: HeldOut) -> dict[int, tuple[int, int]]:
     """By hash, the spans of the held-out text among these documents."""
-    spans = candidates(offsets, held_out.piece)
-    hashes = span_hashes(tokens, spans)
-    is_wanted = np.isin(hashes, held_out.documents)
-    return dict(zip(hashes[is_wanted].tolist(), as_spans(spans[is_wanted]), strict=True))
+    spans = candidates(tokens, offsets, held_out.piece)
+    return _wanted(spans, span_hashes(tokens, spans), held_out)
+
+
+def _wanted(spans: np.ndarray, hashes: np.ndarray, held_out: HeldOut) -> dict[int, tuple[int, int]]:
+    """Of copies, the first."""
+    wanted = np.flatnonzero(np.isin(hashes, held_out.documents))[::-1]
+    return dict(zip(hashes[wanted].tolist(), as_spans(spans[wanted]), strict=True))

@@ -102,7 +102,8 @@ class TextSource(StreamSource):
         if stretch.stop is None or (file := self._divided(stretch.files[0])) is None:
             return [] if stretch.start else list(map(self._documents.file, stretch.files))
         if file.format != "parquet":
-            return [file._replace(span=(stretch.start, min(stretch.stop, self.sizes[file.path])))]
+            span = stretch.start, min(stretch.stop, self.sizes[file.path])
+            return [self._documents.snapped(file._replace(span=span))]
         firsts = list(itertools.accumulate((group.packed for group in row_groups(file.path)), initial=0))[:-1]
         first, last = (bisect.bisect_left(firsts, edge) for edge in (stretch.start, stretch.stop))
         return [file._replace(span=(first, last))] * (first < last)

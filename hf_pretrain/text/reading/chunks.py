@@ -85,7 +85,9 @@ def _ranges(file: File, size: int, options: ReadOptions) -> list[Chunk]:
 
 
 def may_have_lines(file: File, options: ReadOptions) -> bool:
-    by_line = file.unit == "line" and not options.document_separator
+    """Or documents that end at a line of their own. `--document_unit block` is read whole: stored runs depend on it."""
+    has_ends = file.unit == "line" or (file.unit != "file" and options.document_unit == "auto")
+    by_line = has_ends and not options.document_separator
     return file.format in ("jsonl", "json") or (file.format == "text" and by_line)
 
 

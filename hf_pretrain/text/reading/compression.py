@@ -102,6 +102,23 @@ def line_range(file: IO[bytes], start: int, stop: int, size: int) -> range:
     return range(first, _next_line(file, stop, size) if first < stop else first)
 
 
+def between_ends(path: AnyPath, start: int, stop: int, is_end: Callable[[bytes], bool]) -> tuple[int, int]:
+    """Move each edge on to the next line that `is_end`. The start of the file stays."""
+
+    def next_end(at: int, limit: int) -> int:
+        position = _next_line(file, at, limit)
+        while 0 < position < limit:
+            if is_end(line := file.readline(1 << 16)):
+                break
+            position = file.tell() if line.endswith(b"\n") else _next_line(file, position + 1, limit)
+        return position
+
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        first = next_end(start, stop)
+        return (first, next_end(stop, size)) if first < stop else (stop, stop)
+
+
 def _next_line(file: IO[bytes], at: int, limit: int) -> int:
     """The first start of a line at or after `at`. If there is none before `limit`, some position from there on."""
     if at:

@@ -20,9 +20,9 @@ from ...remote.paths import AnyPath, RemotePath, as_path, is_url, stamp
 from ...storage import PathLike
 from .chunks import Chunk, ChunkPart, File, chunks_of
 from .columns import mapping_records
-from .compression import READ_ERRORS
+from .compression import READ_ERRORS, between_ends
 from .dumps import wet_records, wikiextractor_records
-from .encodings import detect_encoding, encoding_hint, open_text
+from .encodings import detect_encoding, encoding_hint, open_text, starts_as_ascii
 from .files import Selection, find_text_files, once_each
 from .formats import detect_format, format_of, has_dump_name, is_wikiextractor
 from .hub_datasets import DatasetFlags, HubDataset
@@ -167,13 +167,25 @@ class Documents(NamedInput):
 
     def _plain_file(self, path: AnyPath) -> File:
         options = self.options
-        file = File(path, "text", encoding=options.encoding or detect_encoding(path))
         if options.document_unit != "auto":
-            return file._replace(unit=options.document_unit)
+            return File(path, "text", unit=options.document_unit)
         if options.separators:
+            return File(path, "text")
+        encoding = options.encoding or (None if starts_as_ascii(path) else detect_encoding(path))
+        with open_text(path, encoding or "utf_8") as text:
+            return File(path, "text", encoding=encoding, unit=choose_unit(path, text, self._end_token))
+
+    def snapped(self, file: File) -> File:
+        """With a `span` of whole documents, where these have several lines: those that follow an end in its span."""
+        if file.span is None or file.format != "text" or file.unit == "line":
             return file
-        with open_text(path, file.encoding) as text:
-            return file._replace(unit=choose_unit(path, text, self._end_token))
+
+        def is_end(line: bytes) -> bool:
+            text = line.decode(file.encoding or "utf_8", "replace")
+            return is_end_mark(text, self._end_token) or (file.unit == "block" and not text.strip())
+
+        with explain_read_errors(file.path):
+            return file._replace(span=between_ends(file.path, *file.span, is_end))
 
     def _may_be_plain(self, path: AnyPath) -> bool:
         kind = self.options.file_format
@@ -221,6 +233,7 @@ class Documents(NamedInput):
 
     def _documents(self, source: ChunkPart, skipped: collections.Counter[str]) -> Iterator[Document]:
         source = self.file(source) if isinstance(source, AnyPath) else source
+        source = self.snapped(source) if isinstance(source, File) else source
         unescapes = isinstance(source, File) and is_wikiextractor(source.path, source.format)
         name = source.path if isinstance(source, File) else _name(source)
         marks = separator_pattern(self.options.separators) if self.options.separators else None

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import json
 import re
 
@@ -20,7 +21,7 @@ _CANDIDATES = ["utf_16_le", "utf_16_be", "gb18030", "cp950", "cp932", "euc_jp", 
 # Almost any bytes decode in these. This is what Polish, Turkish, Russian or Chinese then becomes.
 _GARBLED = {"cp1252": "[³¹ðþýøõšž]|[¡-ÿ]{3}|[¢-ª¬-º¼-¾][¡-ÿ]", "cp932": "^[^ぁ-ん]*$"}
 _CLEAR_LEAD, _MUCH_CHAOS = 0.02, 0.2
-_HEAD = 1 << 18
+_HEAD, _SEARCHED_BLOCKS = 1 << 18, 64
 _INSIDE_CHARACTERS = bytes(range(0x30, 0x100))
 
 
@@ -34,9 +35,10 @@ def open_text(path: AnyPath, encoding: str | None, span: tuple[int, int] | None 
 
 
 def detect_encoding(path: AnyPath) -> str:
-    """UTF-8 unless the file's start is surely something else. The reader refuses a line that does not decode."""
+    """UTF-8 unless what is first not ASCII is surely something else. The reader refuses a line that does not decode."""
     with open_bytes(path) as file:
-        head = file.read(_HEAD)
+        blocks = itertools.islice(iter(lambda: file.read(_HEAD), b""), _SEARCHED_BLOCKS)
+        head = next(itertools.filterfalse(_is_ascii, blocks), b"")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         return json.detect_encoding(head)
     if b"\0" not in head:
@@ -48,6 +50,12 @@ def detect_encoding(path: AnyPath) -> str:
     return matches[0].encoding if _is_sure(matches) else "utf_8"
 
 
+def starts_as_ascii(path: AnyPath) -> bool:
+    """Then `detect_encoding` may have to read far."""
+    with open_bytes(path) as file:
+        return _is_ascii(file.read(_HEAD))
+
+
 def has_bad_bytes(text: str) -> bool:
     return _UNDECODABLE in text or "\0" in text
 
@@ -57,6 +65,10 @@ def encoding_hint(text: str) -> str:
     if not has_bad_bytes(text):
         return ""
     return " (if it is in another encoding, give --encoding: gb18030 for GBK, cp950 for Big5, cp1252, utf-16 and so on)"
+
+
+def _is_ascii(block: bytes) -> bool:
+    return block.isascii() and b"\0" not in block
 
 
 def _is_mostly_utf8(head: bytes) -> bool:

@@ -22,12 +22,14 @@ _HEAD = 1 << 17
 # The end tokens of the well-known tokenizers, and of those that we train.
 _END_TOKEN = re.compile(r"</s>|\[(SEP|EOS)\]|<[|｜]?(eos|eod|end.?of.?(text|sentence))[|｜]?>", re.IGNORECASE)
 _MARKDOWN = re.compile(r"#{1,6} \S|```")
-_CHAPTER = re.compile(
-    r"\s*(chapter\s+(\d+|[ivxlc]+|one|two|three)\b|第[\d一二三四五六七八九十百千零〇]+[章回]).{0,60}$", re.I
+_CHAPTER = re.compile(  # A heading, and not a sentence that begins like one.
+    r"\s*((?i:chapter\s+(\d+|[ivxlc]+|one|two|three))\b(?!,? [a-z]).{0,60}"
+    r"|第[\d一二三四五六七八九十百千零〇]+[章回][^。]{0,60})$"
 )
 _INDENT = re.compile("\u3000|\t|  ")
 _SPEECH = re.compile(r'[“‘「『]|"[^"]+[,.?!]" ')
 _SENTENCE_END = re.compile(r"(?:[。！？।۔]|[.!?](?=\W*(?:\s|$)))[\W_]*")
+_MOST_LINES_FOR_ONE_MARK = 100  # Among more, it may be a stray one.
 _LONGEST_PARAGRAPH = 1000  # In bytes, of the median line.
 _WRAP_WIDTHS = range(20, 161)
 _MOST_PARAGRAPHS = 30  # In the mean block. With more, its blank lines are only documents that came out empty.
@@ -41,7 +43,8 @@ def is_end_mark(line: str, end_token: str | None) -> bool:
 def choose_unit(path: AnyPath, file: IO[str], end_token: str | None) -> Unit:
     lines = [line.rstrip() for line in file.read(_HEAD).removeprefix("\ufeff").split("\n")]
     filled = list(filter(None, lines))
-    if any(is_end_mark(line, end_token) for line in filled):
+    marks = sum(is_end_mark(line, end_token) for line in filled)
+    if marks > 1 or (marks and len(filled) < _MOST_LINES_FOR_ONE_MARK):
         return "marked"
     if unpacked(path).suffix.lower() == ".md":
         return "file"

@@ -27,16 +27,13 @@ class _Name(NamedTuple):
     before: tuple[str, ...]
     after: tuple[str, ...]  # Without shard numbers, versions and hashes.
     is_page: bool  # Articles and manuals are stored like this too.
-
-    @property
-    def is_bare(self) -> bool:
-        return not self.before and not self.after
+    is_terse: bool  # As wiki_valid, which no title is like.
 
 
 def splits_of(paths: Sequence[str]) -> list[str | None]:
     """Each file's split, if it has one. The `paths` are relative to the folder that holds them all.
 
-    A name counts only beside one of another split that is built in the same way, as wiki.train.raw and wiki.test.raw.
+    A name counts only beside one of another split, most surely if both are built alike, as wiki.train.raw and wiki.test.raw.
     """
     names = [list(_names_in(Path(_CAMEL.sub("_", path).lower()))) for path in paths]
     # how-to-train.txt and how-to-test.txt are among many other pages. And a manual has more folders than these.
@@ -48,11 +45,10 @@ def splits_of(paths: Sequence[str]) -> list[str | None]:
     for name in distinct:
         by_start[name.before].append(name)
     paired = {one for one in distinct if any(_are_siblings(one, other) for other in by_start[one.before])}
-    # A plain test.txt needs no name like its own: corpus_train.txt will do.
-    plain = {name for name in distinct if name.is_bare and name.split != "train"}
-    training = {name for name in distinct if name.split == "train" and not name.after}
-    if plain and (paired or training):
-        paired |= plain | training
+    # Names need not be alike if they are terse, as train_zh.txt and wiki_valid.txt are.
+    terse = {name for name in distinct if name.is_terse}
+    if paired or len({name.split == "train" for name in terse}) > 1:
+        paired |= terse
     return [next((name.split for name in own if name in paired), None) for own in names]
 
 
@@ -73,5 +69,8 @@ def _names_in(path: Path) -> Iterator[_Name]:
             after = tuple(word for word in rest if word not in _FILLERS and not re.search(r"\d", word))
             has_words = bool(before or after)
             is_title = has_words and " " in part
-            if not is_title:
-                yield _Name(_SPLITS[found[1]], before, after, is_markdown or (has_words and format_of(path) == "text"))
+            is_topic = is_markdown and found[1].endswith("ing")  # A manual's training/ and testing/.
+            if not (is_title or is_topic):
+                is_page = is_markdown or (has_words and format_of(path) == "text")
+                is_terse = len(before + after) <= 1 and not (has_words and ("-" in part or is_markdown))
+                yield _Name(_SPLITS[found[1]], before, after, is_page, is_terse)

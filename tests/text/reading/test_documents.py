@@ -99,13 +99,10 @@ def test_the_sample_of_a_long_file_does_not_end_inside_a_character(encoding, ind
     assert read(tmp_path / "a.txt") == texts
 
 
-def test_a_little_chinese_among_much_ascii_is_read_or_refused(tmp_path):
-    texts = ["plain English"] * 5000 + TEXTS + ["plain English"] * 5000
+def test_a_little_chinese_among_much_ascii_is_read(tmp_path):
+    texts = ["plain English"] * 20_000 + TEXTS + ["plain English"] * 5000
     (tmp_path / "a.txt").write_bytes("\n".join(texts).encode("gb18030"))
     assert read(tmp_path / "a.txt") == texts
-    (tmp_path / "a.txt").write_bytes("\n".join(["plain English"] * 20_000 + TEXTS).encode("gb18030"))
-    with pytest.raises(InputError, match="line 20001.*--encoding: gb18030"):
-        read(tmp_path / "a.txt")
 
 
 def test_one_stray_byte_does_not_turn_utf8_into_windows_1252(tmp_path):

@@ -188,6 +188,10 @@ DATASETS = [  # What is read, and what is left out.
     ("train_sft-00000-of-00003.parquet", "test_sft-00000-of-00001.parquet"),
     ("edufineweb_train_000001.npy", "edufineweb_val_000000.npy"),
     ("corpus_train.txt", "dev.txt"),
+    ("train_zh.txt train_en.txt", "valid.txt"),
+    ("train.txt", "wiki_valid.txt"),
+    ("train.txt", "valid_small.txt"),
+    ("train.jsonl", "valid.jsonl my_test.jsonl"),
     ("corpus.txt", "valid.txt test.txt"),
     ("trainData.txt", "testData.txt"),
     ("训练集.csv", "测试集.csv"),
@@ -205,6 +209,7 @@ PAGES = [
     ["train.txt", "dev-setup.txt"],
     ["how-to-train.txt", "how-to-test.txt", "how-to-install.txt", "faq.txt"],
     ["train/a.md", "dev/b.md", "guide/c.md", "index.md"],
+    ["training/a.md", "testing/b.md"],
     [f"guide/{part}/a.md" for part in ("train", "test", "dev", "install")],
 ]
 

@@ -29,6 +29,7 @@ CHAPTERS = "\n\n".join(f"Chapter {n + 1}\n\n" + "\n".join(PARAGRAPHS[n::3]) for 
 PAGES = [f"# Page {n}\n\nBy a keeper  \n{PARAGRAPHS[n]}\n\n```python\ndef f():\n    return {n}\n```" for n in range(5)]
 STORIES = [f"{PARAGRAPHS[n]}\n{ENGLISH[n % 6]}\n\n{PARAGRAPHS[n + 1]}" for n in range(12)]
 ARTICLES = ["\n".join([f"第{n}天。", *CHINESE * 5]) for n in range(4)]
+LAWS = ["Chapter 1 of the act is short.", *PARAGRAPHS, "Chapter 11 bankruptcy is rare."]
 # The files, their documents, and the code page that Windows would save them in.
 LAYOUTS = {
     "wrapped book": ({"a.txt": BOOK}, [BOOK], "cp1252"),
@@ -39,6 +40,8 @@ LAYOUTS = {
     "Markdown": ({f"{n}.md": page for n, page in enumerate(PAGES)}, PAGES, "cp1252"),
     "Markdown named .txt": ({"a.txt": PAGES[0]}, PAGES[:1], "cp1252"),
     "lines": ({"a.txt": "\n".join(PARAGRAPHS)}, PARAGRAPHS, "cp1252"),
+    "lines that begin like chapters": ({"a.txt": "\n".join(LAWS)}, LAWS, "cp1252"),
+    "lines and a stray mark": ({"a.txt": "\n".join(["</s>", *HAN * 5])}, HAN * 5, "gbk"),
     "Chinese lines": ({"a.txt": "\n".join(HAN)}, HAN, "gbk"),
     "spaced lines": ({"a.txt": "\n\n".join(HAN)}, HAN, "gbk"),
     "lines with a few blank ones": ({"a.txt": "\n\n".join(["\n".join(HAN * 2)] * 3)}, HAN * 6, "gbk"),
@@ -68,6 +71,17 @@ def test_the_documents_are_right_however_the_files_are_stored(name, saved, tmp_p
         assert read(folder) == wanted
         backwards = read(sorted(folder.iterdir(), reverse=True))
         assert sorted(streamed_texts(folder)) == sorted(backwards) == sorted(wanted)
+
+
+@pytest.mark.parametrize(("texts", "end"), [(STORIES, "\n<|endoftext|>\n"), (ARTICLES, "\n\n")])
+def test_documents_of_several_lines_are_read_from_anywhere_in_a_file(texts, end, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.text.reading.chunks.CHUNK_BYTES", 700)
+    (tmp_path / "a.txt").write_text(end.join(texts))
+    source, whole = text_source(tmp_path), Documents(tmp_path)
+    streamed = [list(source.read(stretch, Counts())) for stretch in source.stretches(300)]
+    prepared = [list(whole.read(chunk, Counts())) for chunk in whole.chunks(slice(None))]
+    for parts in (streamed, prepared):
+        assert [text for part in parts for text in part] == texts and max(map(len, parts)) <= 2
 
 
 def test_one_line_says_what_was_chosen(tmp_path, caplog):
