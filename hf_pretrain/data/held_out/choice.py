@@ -173,13 +173,8 @@ class HeldOutTexts:
                 self._hold_out(name, [(start, stop) for start, stop in found["spans"]], found["piece"])
             record = self._parts[name].record
             if is_doubtful and not record.may_be_trained_on:
-                what = (
-                    "has text that was not kept out of training"
-                    if name in self._validation
-                    else "holds out new documents"
-                )
-                message = "%s %s. Until now, the run may have trained on that text: the card will say so."
-                logger.warning(message, name, what)
+                what = "has text that was not kept out" if name in self._validation else "holds out new documents"
+                logger.warning("%s %s. The run may have trained on that text, and the card will say so.", name, what)
             self._parts[name].record = dataclasses.replace(
                 record,
                 common=np.array(found["common"], np.int64),

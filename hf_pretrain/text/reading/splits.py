@@ -33,7 +33,7 @@ class _Name(NamedTuple):
 def splits_of(paths: Sequence[str]) -> list[str | None]:
     """Each file's split, if it has one. The `paths` are relative to the folder that holds them all.
 
-    A name counts only beside one of another split, most surely if both are built alike, as wiki.train.raw and wiki.test.raw.
+    A name counts only beside one of another split that is built alike, as wiki.train.raw and wiki.test.raw.
     """
     names = [list(_names_in(Path(_CAMEL.sub("_", path).lower()))) for path in paths]
     # how-to-train.txt and how-to-test.txt are among many other pages. And a manual has more folders than these.
