@@ -151,7 +151,9 @@ def announce(run: TrainingRun, args: RecipeArguments, files: Sequence[Sequence[s
     is_known = bool(stages) and stream.schedule.segments[0].start < stream.offset  # Then it is in the history.
     for segment in stream.schedule.segments[is_known:]:
         step = max(run.step + (segment.start - stream.offset) // plan.global_batch, 0) + 1
-        stages.append((step, dict(zip(stream.names, map(float, segment.mixture.shares), strict=True))))
+        shares = dict(zip(stream.names, map(float, segment.mixture.shares), strict=True))
+        if not stages or shares != stages[-1][1]:
+            stages.append((step, shares))
     for step, shares in stages if len(stages) > 1 else []:
         logger.info("Mixture from step %d: %s.", step, ", ".join(f"{name} {shares[name]:.0%}" for name in shares))
 

@@ -183,7 +183,7 @@ def test_late_in_an_epoch_longer_rows_are_whole_and_repeat_none_of_their_own(rec
     assert run_recipe(recipe, ["--output_dir", tmp_path / "b", "--max_steps", 8, "--num_previews", 0]) == 0
     jumps = [word for row in rows for before, word in itertools.pairwise(row) if word != before + 1]
     assert len(rows) == 32 and np.median(list(map(len, rows))) > 60
-    assert all(word % 200 == 105 for word in jumps)  # Only to the start of a document.
+    assert len({word for word in jumps if word % 200 != 105}) <= 1  # To a document's start, or over the held-out piece.
     assert collections.Counter(np.concatenate(rows)).most_common(1)[0][1] == 1
 
 
