@@ -171,6 +171,8 @@ class HeldOutTexts:
             is_doubtful = found["was_trained_on"] or self._cannot_tell(name)
             if name not in self._parts:
                 self._hold_out(name, [(start, stop) for start, stop in found["spans"]], found["piece"])
+                if self._trained and not is_doubtful:
+                    logger.info("%s holds out new documents, which the run has not trained on.", name)
             record = self._parts[name].record
             if is_doubtful and not record.may_be_trained_on:
                 what = "has text that was not kept out" if name in self._validation else "holds out new documents"
