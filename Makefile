@@ -10,7 +10,7 @@ GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_l
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint warm cluster matrix streaming spot published mock-gpu gpu stress faults kills \
+.PHONY: demo test lint warm cluster matrix hub streaming spot published mock-gpu gpu stress faults kills \
 	bench bench-streaming roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
@@ -19,7 +19,7 @@ demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 
 test: .venv/.ready
 	$(MAKE) --jobs 2 --output-sync lint warm
-	$(PYTEST_ON_TWO) $(addprefix --ignore tests/,cluster streaming spot mock_gpu published)
+	$(PYTEST_ON_TWO) $(addprefix --ignore tests/,cluster hub streaming spot mock_gpu published)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -35,7 +35,10 @@ cluster: .venv/.cluster-ready  ## Every recipe under FSDP2, BART under every bac
 	$(PYTEST_ON_TWO) -m "not gpu and not all_pairs" tests/cluster
 
 matrix: .venv/.cluster-ready  ## Every recipe under every back end.
-	$(PYTEST_ON_TWO) -k "trains_evaluates_saves or all_pairs" tests/cluster/test_matrix.py
+	$(PYTEST_ON_TWO) -k "trains_evaluates_saves or all_pairs" tests/cluster
+
+hub: .venv/.ready  ## Pushes, backups and lost machines, against a stand-in Hub.
+	$(BIN)/pytest --durations 5 tests/hub
 
 streaming: .venv/.s3-ready  ## Streamed runs, against SeaweedFS and a stand-in Hub, in a network of their own.
 	$(OFFLINE) $(BIN)/pytest --durations 5 tests/streaming

@@ -53,8 +53,8 @@ def test_a_model_that_does_not_compile_trains_eagerly_after_one_line(tmp_path, c
     [
         ("causal_lm", "ddp", "--gradient_checkpointing"),
         ("causal_lm", "fsdp2", "--use_peft --lora_dropout 0 --learning_rate 0.01 --isolate_documents false"),
-        ("causal_lm", "context_parallel dp_shard=1", ""),
-        ("accelerate_loop", "ddp", ""),
+        pytest.param("causal_lm", "context_parallel dp_shard=1", "", marks=pytest.mark.all_pairs),
+        pytest.param("accelerate_loop", "ddp", "", marks=pytest.mark.all_pairs),
     ],
 )
 def test_back_ends_train_as_they_do_eagerly_and_resume(recipe, backend, more, text, tmp_path):

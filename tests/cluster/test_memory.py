@@ -70,7 +70,7 @@ def measure(folder, start, steps):
         (folder / f"{steps}-{recipe.args.process_index}.json").write_text(json.dumps(shares))
 
 
-@pytest.mark.parametrize("start", ["--config_name", "--model_name_or_path"])
+@pytest.mark.parametrize("start", [pytest.param("--config_name", marks=pytest.mark.all_pairs), "--model_name_or_path"])
 def test_each_rank_adds_little_more_than_its_share(start, tmp_path):
     config = tf.LlamaConfig(vocab_size=len(make_tokenizer("wordpiece")), **SHAPE)
     if start == "--config_name":

@@ -42,9 +42,10 @@ def wait_for_training(job, folder, launched, step, in_a_save):
         assert wait_for(lambda: glob.glob("*", root_dir=staging), job), job.output()
 
 
-@pytest.mark.parametrize(("script", "processes"), CASES if KILLS else CASES[1:2])
+@pytest.mark.skipif(not KILLS, reason="make stress runs it")
+@pytest.mark.parametrize(("script", "processes"), CASES)
 def test_a_killed_run_ends_with_the_same_weights(script, processes, text_file, tmp_path):
-    kills, chance = KILLS // 2 or 2, random.Random(processes)
+    kills, chance = KILLS // 2, random.Random(processes)
     steps = 5 * kills + 2
     settings = f"--max_steps {steps} --save_steps 2 --save_total_limit 1 --logging_steps 1"
     settings += " --dropout 0.1 --dataloader_num_workers 1"
