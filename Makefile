@@ -6,11 +6,12 @@ ON_MOCK := .venv-cuda/bin/python -m tests.mock_gpu.driver
 # Runs a command where loopback is the only network, with SeaweedFS on its path.
 OFFLINE := PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" unshare --map-root-user --net --mount sh -c 'ip link set lo up && exec "$$@"' --
 PYTEST_ON_TWO := $(BIN)/pytest -n 2 --dist worksteal --durations 10
+LONG_TESTS := $(addprefix tests/,hub launched test_releases.py recipes/test_kills.py recipes/test_continued.py data/prepare/test_large_jobs.py)
 GPU_TESTS := tests/loss tests/training tests/launched tests/cluster/test_fused_loss.py
 # pip compiles nothing here, so Python must keep what it compiles: else each launched process starts 3 times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint warm cluster matrix hub streaming spot published mock-gpu gpu stress faults kills \
+.PHONY: demo test lint warm cluster matrix long slow streaming spot published mock-gpu gpu stress faults kills \
 	bench bench-streaming roofline lora-memory docs
 
 demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
@@ -19,7 +20,7 @@ demo: .venv/.ready  ## Train a tiny BART on text that comes with Python.
 
 test: .venv/.ready
 	$(MAKE) --jobs 2 --output-sync lint warm
-	$(PYTEST_ON_TWO) $(addprefix --ignore tests/,cluster hub streaming spot mock_gpu published)
+	$(PYTEST_ON_TWO) $(addprefix --ignore tests/,cluster streaming spot mock_gpu published) $(addprefix --ignore ,$(LONG_TESTS))
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -32,13 +33,17 @@ warm: .venv/.ready
 	$(BIN)/python -m tests.cluster.warm
 
 cluster: .venv/.cluster-ready  ## Every recipe under FSDP2, BART under every back end, two machines, and SLURM.
-	$(PYTEST_ON_TWO) -m "not gpu and not all_pairs" tests/cluster
+	$(PYTEST_ON_TWO) -m "not gpu and not all_pairs and not slow" tests/cluster
 
 matrix: .venv/.cluster-ready  ## Every recipe under every back end.
 	$(PYTEST_ON_TWO) -k "trains_evaluates_saves or all_pairs" tests/cluster
 
-hub: .venv/.ready  ## Pushes, backups and lost machines, against a stand-in Hub.
-	$(BIN)/pytest --durations 5 tests/hub
+long: .venv/.ready  ## The Hub, several processes, continued pre-training, and the runs of earlier releases.
+	$(BIN)/pytest --durations 5 -m "not gpu and not slow" $(LONG_TESTS)
+
+slow: .venv/.published-ready .venv-cuda/.ready  ## The few tests that take about a minute each.
+	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(PYTEST_ON_TWO) -m "slow and not mock_gpu" tests/hub tests/cluster tests/published
+	$(ON_MOCK) -m pytest -m slow tests/mock_gpu
 
 streaming: .venv/.s3-ready  ## Streamed runs, against SeaweedFS and a stand-in Hub, in a network of their own.
 	$(OFFLINE) $(BIN)/pytest --durations 5 tests/streaming
@@ -47,7 +52,7 @@ spot: .venv/.s3-ready .venv/.cluster-ready  ## Runs on machines that vanish, aga
 	$(OFFLINE) $(BIN)/pytest --durations 5 tests/spot
 
 published: .venv/.published-ready  ## Many architectures, QLoRA, TRL, and exports under llama.cpp.
-	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(PYTEST_ON_TWO) tests/published
+	PATH="$(CURDIR)/.venv/llama.cpp/bin:$$PATH" $(PYTEST_ON_TWO) -m "not slow" tests/published
 
 # On the mock driver: make gpu RUN=".venv-cuda/bin/python -m tests.mock_gpu.driver"
 gpu: RUN = $(BIN)/python
@@ -60,7 +65,7 @@ gpu: .venv/.ready  ## The tests that need a card, the plan beside a measured run
 
 mock-gpu: .venv-cuda/.ready  ## The CUDA build of torch on a mock driver: every recipe, the GPU tests and the plan.
 	HF_PRETRAIN_NO_SKIPS=1 $(ON_MOCK) -m pytest -n 2 --dist loadfile --durations 10 \
-		-m "mock_gpu or gpu and not gpu(count=2)" tests/mock_gpu $(GPU_TESTS)
+		-m "(mock_gpu or gpu and not gpu(count=2)) and not slow" tests/mock_gpu $(GPU_TESTS)
 
 stress: .venv/.s3-ready  ## 100 faults of spot machines, and 50 kills. Each run must end as one that was left alone.
 	$(MAKE) --jobs 2 --output-sync faults kills

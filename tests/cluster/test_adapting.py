@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import pytest
 import transformers as tf
 
 from hf_pretrain.cli import main
@@ -21,6 +22,7 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.rglob("*"))
 
 
+@pytest.mark.slow
 def test_the_page_runs(tmp_path, monkeypatch, capsys):
     from_hub(tf.AutoTokenizer, "HuggingFaceTB/SmolLM2-135M")
     monkeypatch.chdir(tmp_path)

@@ -95,6 +95,7 @@ def test_a_bad_token_or_name_fails_before_the_first_step(name, status, hub, text
     assert "--hub_model_id" in capsys.readouterr().err and not (tmp_path / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_failing_hub(hub, text_file, tmp_path):
     """The first backup stalls while training saves on. Later commits meet 429, 500 and then 401."""
     out, statuses, kept = tmp_path / "out", [429, 500], []

@@ -60,6 +60,7 @@ def test_rows_of_32768_tokens_fit_with_the_advised_config(step):
     assert found.reserved_bytes <= found.steps.planned_bytes <= min(1.25 * found.reserved_bytes, 80e9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setup", "most"), [("LoRA", 22e9), ("QLoRA", 8e9)])
 def test_a_7b_model_fits_a_24_gb_card_with_the_advised_settings(setup, most):
     found = lora.measure(lora.SETUPS[setup], None if setup == "LoRA" else CHECKPOINTED)

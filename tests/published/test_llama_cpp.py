@@ -123,6 +123,7 @@ def test_a_chinese_model_from_scratch(architecture, real_text, tmp_path):
     assert_same_completion(tmp_path / "run", tmp_path / "gguf/model.gguf")
 
 
+@pytest.mark.slow
 def test_smollm2_with_added_tokens(real_text, tmp_path):
     published = from_hub(tf.AutoTokenizer, name := "HuggingFaceTB/SmolLM2-135M")
     more = f"--model_name_or_path {name} --extend_vocab 2000 --use_peft --max_steps 1 --max_eval_samples 1"

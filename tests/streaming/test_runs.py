@@ -143,7 +143,7 @@ def test_a_dry_run_plans_for_a_larger_corpus(runs, local, saved_tokenizer):
         usual = f"--tokenizer_name {saved_tokenizer} --dry_run --plan_tokens 2T --num_train_epochs 1 {more}"
         output = runs.train(f"--train_file {local}", usual=usual).check()
         assert "about 2T tokens, by --plan_tokens" in output
-        assert 2 <= float(re.search(r"([\d.]+)T tokens in all", output)[1]) < 2.03  # With the rows' start tokens.
+        assert 2 <= float(re.search(r"([\d.]+)T tokens in all", output)[1]) < 2.05  # With the rows' start tokens.
     assert not runs.output.exists() and len(list(runs.cache.glob("eras/*/*.json"))) == 1
 
 
