@@ -76,12 +76,14 @@ class MixtureState:
     def note_step(self, step: int, sample: int) -> bool:
         """Add the mixture of this step to `history` if it is a new one. Returns whether the mixture has changed."""
         segment = self.stream.schedule.segment_at(sample)
-        changed = self._segment_start not in (None, segment.start)
-        if changed or not self.history:
+        is_new_segment = self._segment_start not in (None, segment.start)
+        changed = False
+        if is_new_segment or not self.history:
             shares = dict(zip(self.stream.names, map(float, segment.mixture.shares), strict=True))
-            changed = bool(self.history) and shares != self.history[-1]["shares"]  # Else it has only skipped rows.
-            if changed or not self.history:
-                self.history.append({"step": step if changed else 1, "shares": shares})
+            if not self.history:
+                self.history.append({"step": 1, "shares": shares})
+            elif changed := shares != self.history[-1]["shares"]:  # Otherwise it has only skipped rows.
+                self.history.append({"step": step, "shares": shares})
         self._segment_start = segment.start
         return changed
 

@@ -13,12 +13,11 @@ from ...text.tokenization.vocabulary import offsets_of
 from ..corpus.concatenated import Blocks
 from ..corpus.token_corpus import TokenCorpus
 from .affordable import Proposal, Searched, settle
-from .copy_index import document_hashes
 from .filter import HeldOutFilter, Passages
 from .record import DROPS_WHAT_QUOTES, KEPT_OUT, HeldOut, HeldOutSource
 from .selection import piece_size, propose
 from .spans import Spans
-from .whole import excerpt
+from .whole import excerpt, hashes_in
 
 logger = logging.getLogger(__name__)
 
@@ -81,10 +80,6 @@ class HeldOutTexts:
     def texts(self) -> dict[str, TokenCorpus]:
         """To evaluate on."""
         return {name: self._parts[name].text for name in (*self._corpora, *self._validation) if name in self._parts}
-
-    @property
-    def records(self) -> dict[str, HeldOut]:
-        return {name: part.record for name, part in self._parts.items()}
 
     def filter(self, only_new: bool = False) -> HeldOutFilter:
         """It also knows, by their hashes, the documents that an edit has lost and those of files that have gone."""
@@ -192,8 +187,7 @@ class HeldOutTexts:
 
     def _hold_out(self, name: str, spans: Spans, piece: int) -> None:
         source = self._corpora[name]
-        documents = excerpt(source.at_hand, spans, self._separator)
-        hashes = document_hashes(documents.tokens, offsets_of(documents.lengths))
+        hashes = hashes_in(source.at_hand, spans, self._separator)
         record, text = source.find(source.note(HeldOut(None, hashes, piece=piece), spans), thorough=True)
         assert text is not None
         self._parts[name] = _Part(record, text, self._passages_of(text))

@@ -14,7 +14,7 @@ from ...remote.retries import Unreachable
 from ...text.reading.chunks import Chunk, File, as_lines, may_have_lines
 from ...text.reading.compression import is_compressed, line_range, open_lines, unpack_start, watching_files
 from ...text.reading.documents import Document, Documents, explain_read_errors
-from ...text.reading.encodings import detect_encoding
+from ...text.reading.encodings import detect_encoding, is_ascii_text
 from ...text.reading.formats import format_of, unpacked
 from ...text.reading.tables import row_groups, text_bytes
 from ..prepare.batches import BatchEncoder, batches_of
@@ -124,7 +124,7 @@ class TextSource(StreamSource):
         if b"\n" not in head.strip() and b'"' in head and self.sizes[file.path] <= 1 << 20:  # Perhaps {"data": [...]}.
             return None
         # Detection reads on until something is not ASCII. That can wait for a stretch that needs it.
-        is_open = not options.encoding and head.isascii() and b"\0" not in head
+        is_open = not options.encoding and is_ascii_text(head)
         by_lines = as_lines(file._replace(encoding="utf_8" if is_open else self._encoding(file.path)), options)
         return by_lines._replace(encoding=None) if by_lines and is_open else by_lines
 

@@ -38,7 +38,7 @@ def detect_encoding(path: AnyPath) -> str:
     """UTF-8 unless what is first not ASCII is surely something else. The reader refuses a line that does not decode."""
     with open_bytes(path) as file:
         blocks = itertools.islice(iter(lambda: file.read(_HEAD), b""), _SEARCHED_BLOCKS)
-        head = next(itertools.filterfalse(_is_ascii, blocks), b"")
+        head = next(itertools.filterfalse(is_ascii_text, blocks), b"")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         return json.detect_encoding(head)
     if b"\0" not in head:
@@ -53,7 +53,7 @@ def detect_encoding(path: AnyPath) -> str:
 def starts_as_ascii(path: AnyPath) -> bool:
     """Then `detect_encoding` may have to read far."""
     with open_bytes(path) as file:
-        return _is_ascii(file.read(_HEAD))
+        return is_ascii_text(file.read(_HEAD))
 
 
 def has_bad_bytes(text: str) -> bool:
@@ -67,7 +67,7 @@ def encoding_hint(text: str) -> str:
     return " (if it is in another encoding, give --encoding: gb18030 for GBK, cp950 for Big5, cp1252, utf-16 and so on)"
 
 
-def _is_ascii(block: bytes) -> bool:
+def is_ascii_text(block: bytes) -> bool:
     return block.isascii() and b"\0" not in block
 
 

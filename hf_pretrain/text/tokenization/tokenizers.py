@@ -181,11 +181,11 @@ def _train_wordpiece(sample: Iterable[str], vocab_size: int, extra: list[str]) -
     for word, count in words.items():
         for piece in [word[0], *(f"##{character}" for character in word[1:])]:
             pieces[piece] += count
-    common = [word for word in _by_frequency(words) if len(word) > 1 and words[word] >= 5]
-    tokens = list(dict.fromkeys([*special, *_by_frequency(pieces), *common]))[:vocab_size]
+    common = [word for word in by_frequency(words) if len(word) > 1 and words[word] >= 5]
+    tokens = list(dict.fromkeys([*special, *by_frequency(pieces), *common]))[:vocab_size]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return BertTokenizer(vocab=vocabulary, do_lower_case=False, extra_special_tokens=extra)
 
 
-def _by_frequency(counts: collections.Counter[str]) -> list[str]:
+def by_frequency(counts: collections.Counter[str]) -> list[str]:
     return sorted(counts, key=lambda text: (-counts[text], text))

@@ -12,6 +12,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ..characters import code_points, is_spaced
+from .tokenizers import by_frequency
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def add_unknown_characters(tokenizer: "PreTrainedTokenizerBase", texts: Iterable
     while batch := list(itertools.islice(remaining, 256)):
         counts += unknown.count(batch)
     size = len(tokenizer)
-    _add_characters(tokenizer, sorted(counts, key=lambda character: (-counts[character], character)))
+    _add_characters(tokenizer, by_frequency(counts))
     logger.info("Added %d tokens for %d unknown characters.", len(tokenizer) - size, len(counts))
 
 
